@@ -1,0 +1,71 @@
+"""Finds, checks and remembers the fastest way to run each convolution on this device."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from convtune.errors import (
+    ConvtuneError,
+    ConvtuneWarning,
+    InvalidProblem,
+    InvalidSetting,
+    InvalidWorkload,
+    NoAlgorithmWorked,
+    NotTuned,
+    Unsupported,
+)
+from convtune.version import __version__
+
+if TYPE_CHECKING:
+    from convtune.decision import Decision, Trial
+    from convtune.functional import conv, conv_transpose
+    from convtune.integrations.torch.hooks import disable, enable, enabled, is_enabled
+    from convtune.problem import Problem
+    from convtune.runtime.api import algorithms, profile, register, stats, tune, unregister
+
+# Imported on first use, so that the command line can answer without loading PyTorch.
+_HOMES = {
+    "decision": ("Decision", "Trial"),
+    "functional": ("conv", "conv_transpose"),
+    "integrations.torch.hooks": ("disable", "enable", "enabled", "is_enabled"),
+    "problem": ("Problem",),
+    "runtime.api": ("algorithms", "profile", "register", "stats", "tune", "unregister"),
+}
+
+__all__ = [
+    "ConvtuneError",
+    "ConvtuneWarning",
+    "Decision",
+    "InvalidProblem",
+    "InvalidSetting",
+    "InvalidWorkload",
+    "NoAlgorithmWorked",
+    "NotTuned",
+    "Problem",
+    "Trial",
+    "Unsupported",
+    "__version__",
+    "algorithms",
+    "conv",
+    "conv_transpose",
+    "disable",
+    "enable",
+    "enabled",
+    "is_enabled",
+    "profile",
+    "register",
+    "stats",
+    "tune",
+    "unregister",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"convtune.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'convtune' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""The algorithms: one module each, and one line in `registry`."""

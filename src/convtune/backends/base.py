@@ -1,0 +1,99 @@
+"""What an algorithm is: a source of configurations, and of a plan for each."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+
+from convtune.decision import Config
+from convtune.problem import Problem
+from convtune.settings import Effort
+
+
+@dataclass(frozen=True, slots=True)
+class Declined:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What the settings ask of a candidate."""
+
+    workspace_bytes: int = 4 << 30
+    deterministic: bool = False
+    winograd_nonfused: bool = True
+    effort: Effort = "normal"
+
+
+class Operands(NamedTuple):
+    """Dense in the problem's layout. `bias` is a result in the backward_filter direction."""
+
+    a: torch.Tensor
+    b: torch.Tensor
+    out: torch.Tensor
+    bias: torch.Tensor | None = None
+
+
+class Plan(ABC):
+    """One way to run one problem, ready to go. It keeps nothing from call to call."""
+
+    workspace_bytes: int | None = None  # None if unknown: the tuner then measures it.
+    needs_python: ClassVar[bool] = True  # False if the native launcher can run it alone.
+
+    @abstractmethod
+    def run(self, operands: Operands) -> Operands:
+        """Returns the operands that hold the results: those given, unless it had to allocate."""
+
+    def capture_failure(self, operands: Operands) -> str | None:
+        """Why a CUDA graph cannot hold this plan, if it cannot."""
+        return None
+
+
+class Algorithm(ABC):
+    name: str
+    version: str = ""  # Changes when stored decisions about this algorithm stop holding.
+    built_in: ClassVar[bool] = True
+
+    @abstractmethod
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        """What is worth trying, the most promising first. Cheap: nothing is compiled."""
+
+    @abstractmethod
+    def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
+        """Called from several threads at once. `config` may come from disk: validate it."""
+
+    def refine(
+        self, problem: Problem, ranked: Sequence[Config], limits: Limits
+    ) -> Sequence[Config]:
+        """More to try, given this algorithm's configurations that came near the best time."""
+        return ()
+
+    def fastest_possible(self, problem: Problem) -> float:
+        """An optimistic time in seconds. The tuner skips an algorithm that cannot win."""
+        return 0.0
+
+
+@dataclass(frozen=True)
+class TensorPlan(Plan):
+    """A plan written in tensor operations. `fill(a, b, out)` leaves the bias to this class."""
+
+    problem: Problem
+    fill: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
+    workspace_bytes: int | None = None
+
+    def run(self, operands: Operands) -> Operands:
+        self.fill(operands.a, operands.b, operands.out)
+        finish_bias(self.problem, operands)
+        return operands
+
+
+def finish_bias(problem: Problem, operands: Operands) -> None:
+    """Adds the bias, or sums its gradient, after a convolution that left it out."""
+    if operands.bias is None:
+        return
+    if problem.direction == "backward_filter":
+        torch.sum(operands.b, dim=[0, *range(2, operands.b.dim())], out=operands.bias)
+    else:
+        operands.out.add_(operands.bias.view(-1, *[1] * problem.rank))

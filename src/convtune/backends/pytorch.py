@@ -1,0 +1,153 @@
+"""PyTorch's own choice, in the problem's layout and in the other one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from convtune import torch_flags
+from convtune.backends import stock
+from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan
+from convtune.decision import Config
+from convtune.hardware import hardware_of
+from convtune.layouts import Layout, in_layout
+from convtune.problem import Problem
+
+
+class PyTorch(Algorithm):
+    name = "pytorch"
+
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        return _against_flags(problem, limits) or [{}]
+
+    def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
+        return _against_flags(problem, limits) or stock_plan(problem)
+
+
+class PyTorchOtherLayout(Algorithm):
+    name = "pytorch_other_layout"
+
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        if not problem.layout_matters:
+            return Declined("both layouts are the same memory order for these shapes")
+        if problem.rank == 1 and problem.layout == "channels_last":
+            return Declined("PyTorch already turns 1-D problems channels-first")
+        return _against_flags(problem, limits) or [{}]
+
+    def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
+        if isinstance(declined := self.configs(problem, limits), Declined):
+            return declined
+        if problem.bytes_moved > limits.workspace_bytes:
+            return Declined(
+                f"needs {problem.bytes_moved} bytes of workspace for its copies, "
+                f"and the limit is {limits.workspace_bytes}"
+            )
+        return _OtherLayoutPlan(problem)
+
+    def fastest_possible(self, problem: Problem) -> float:
+        # Every tensor is read or written twice more, to be copied.
+        return 3 * problem.bytes_moved / hardware_of(problem.device).bandwidth
+
+
+def _against_flags(problem: Problem, limits: Limits) -> Declined | None:
+    """PyTorch obeys its global flags, which may allow more than this problem does."""
+    if problem.device.type != "cuda":
+        return None
+    if problem.dtype == torch.float32 and not problem.tf32 and torch_flags.conv_allows_tf32():
+        return Declined("PyTorch's flags let it use TF32, which this problem forbids")
+    backward = problem.direction != "forward"
+    if backward and limits.deterministic and not torch_flags.wants_determinism():
+        return Declined("is only deterministic while PyTorch's own flags ask for that")
+    return None
+
+
+def stock_plan(problem: Problem) -> Plan:
+    return StockPlan(problem) if problem.evenly_padded else _PaddedPlan(problem)
+
+
+class StockPlan(Plan):
+    """The call that PyTorch would have made, for a problem with even padding."""
+
+    needs_python = False
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        axes = problem.axes
+        self._window = (problem.stride, [axis.low for axis in axes], problem.dilation)
+        self._no_extra = [0] * problem.rank
+        self._extra = [(axis.size + 2 * axis.low - axis.reach) % axis.stride for axis in axes]
+
+    def run(self, operands: Operands) -> Operands:
+        problem = self._problem
+        a, b, out, bias = operands
+        geometry = (*self._window, False, self._no_extra, problem.groups)
+        # The backward kernel reads only the shape and layout of the tensor that `out` stands for.
+        if problem.direction == "forward":
+            out = stock.convolution(a, b, bias, *geometry)
+        elif problem.direction == "backward_filter":
+            mask = [False, True, bias is not None]
+            _, out, sums = stock.convolution_backward(b, a, out, [len(out)], *geometry, mask)
+            bias = None if bias is None else sums
+        elif bias is None:
+            out = stock.convolution_backward(a, out, b, None, *geometry, [True, False, False])[0]
+        else:
+            out = stock.convolution(a, b, bias, *self._window, True, self._extra, problem.groups)
+        return Operands(a, b, in_layout(out, problem.layout), bias)
+
+
+class _PaddedPlan(Plan):
+    """PyTorch pads evenly, so the rest is added to the input, or cut from its gradient."""
+
+    def __init__(self, problem: Problem) -> None:
+        even = [min(pair) for pair in problem.padding]
+        rest = [(low - e, high - e) for (low, high), e in zip(problem.padding, even, strict=True)]
+        sizes = [size + sum(pair) for size, pair in zip(problem.input[2:], rest, strict=True)]
+        self._problem = problem
+        self._amounts = [amount for pair in reversed(rest) for amount in pair]
+        self._padded = problem.replace(input=(*problem.input[:2], *sizes), padding=even)
+        self._inner = StockPlan(self._padded)
+
+    def run(self, operands: Operands) -> Operands:
+        if self._problem.direction != "backward_input":
+            done = self._inner.run(operands._replace(a=F.pad(operands.a, self._amounts)))
+            return done._replace(a=operands.a, out=in_layout(done.out, self._problem.layout))
+        whole = self._inner.run(operands._replace(out=self._padded.empty(self._padded.input))).out
+        operands.out.copy_(F.pad(whole, [-amount for amount in self._amounts]))
+        return operands
+
+
+@dataclass
+class _OtherLayoutPlan(Plan):
+    problem: Problem
+
+    def __post_init__(self) -> None:
+        problem = self.problem
+        layout: Layout = "channels_last" if problem.layout == "channels_first" else "channels_first"
+        self._other = problem.replace(layout=layout)
+        if problem.rank == 1:  # PyTorch has channels-last kernels from 2-D up.
+            self._other = as_2d(self._other)
+        self._inner = stock_plan(self._other)
+        # On a GPU, PyTorch's own workspace comes on top of the copies, and can be measured.
+        self.workspace_bytes = None if problem.device.type == "cuda" else problem.bytes_moved
+
+    def run(self, operands: Operands) -> Operands:
+        other = self._other
+        a_shape, b_shape, out_shape = other.shapes
+        a = in_layout(operands.a.view(a_shape), other.layout)
+        b = in_layout(operands.b.view(b_shape), other.layout)
+        # The inner plan allocates its own result unless it has to crop one.
+        done = self._inner.run(Operands(a, b, other.empty(out_shape), operands.bias))
+        operands.out.copy_(done.out.view(operands.out.shape))
+        return operands._replace(bias=done.bias)
+
+
+def as_2d(problem: Problem) -> Problem:
+    """A 1-D problem as one of height 1, on the same memory."""
+    return problem.replace(
+        input=(*problem.input[:2], 1, problem.input[2]),
+        weight=(*problem.weight[:2], 1, problem.weight[2]),
+        stride=(1, *problem.stride),
+        padding=(0, *problem.padding),
+        dilation=(1, *problem.dilation),
+    )

@@ -1,0 +1,37 @@
+"""Every algorithm, in the order in which the tuner tries them."""
+
+from convtune.backends.base import Algorithm
+from convtune.backends.pytorch import PyTorch, PyTorchOtherLayout
+from convtune.errors import Unsupported
+
+# The first one is the default, and the tuner compares the others' whole output with its output.
+BUILT_IN: tuple[Algorithm, ...] = (
+    PyTorch(),
+    PyTorchOtherLayout(),
+)
+DEFAULT = BUILT_IN[0]
+
+_added: dict[str, Algorithm] = {}
+
+
+def all_algorithms() -> tuple[Algorithm, ...]:
+    return (*BUILT_IN, *_added.values())
+
+
+def named(name: str) -> Algorithm:
+    by_name = {"default": DEFAULT} | {each.name: each for each in all_algorithms()}
+    if name not in by_name:
+        raise Unsupported(f"there is no algorithm {name!r}; the names are {', '.join(by_name)}")
+    return by_name[name]
+
+
+def add(algorithm: Algorithm) -> None:
+    """A second algorithm of the same name replaces the first, as rerunning a notebook needs."""
+    if algorithm.name in ("default", *(each.name for each in BUILT_IN)):
+        raise ValueError(f"the name {algorithm.name!r} belongs to a built-in algorithm")
+    _added[algorithm.name] = algorithm
+
+
+def remove(name: str) -> None:
+    if _added.pop(name, None) is None:
+        raise ValueError(f"no algorithm was registered as {name!r}")

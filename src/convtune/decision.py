@@ -1,0 +1,66 @@
+"""What tuning finds out: trials, and the decision drawn from them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from convtune.problem import Problem
+from convtune.settings import Effort
+
+Config = Mapping[str, int]
+
+FailureKind = Literal["declined", "skipped", "workspace", "memory", "wrong", "error"]
+
+
+class Failure(str):
+    """Why a candidate is out: the message, with its kind attached."""
+
+    kind: FailureKind
+
+    def __new__(cls, message: str, kind: FailureKind = "error") -> "Failure":
+        failure = super().__new__(cls, message)
+        failure.kind = kind
+        return failure
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """One configuration of one algorithm on one problem.
+
+    `seconds` is device time, and None for a failure. `host_seconds` is the time that a GPU
+    candidate spends in Python on each call; it is 0 for those that launch without Python.
+    """
+
+    algorithm: str
+    config: Config = field(default_factory=dict, hash=False)
+    seconds: float | None = None
+    host_seconds: float = 0.0
+    workspace_bytes: int = 0
+    error: float | None = None
+    failure: Failure | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.failure is None
+
+    @property
+    def cost(self) -> float:
+        """What trials are ranked by."""
+        return float("inf") if self.seconds is None else self.seconds + self.host_seconds
+
+    @property
+    def label(self) -> str:
+        values = " ".join(f"{name}={value}" for name, value in self.config.items())
+        return f"{self.algorithm}({values})" if values else self.algorithm
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """`best_no_workspace` is None if every candidate that passed needs workspace."""
+
+    problem: Problem
+    best: Trial
+    best_no_workspace: Trial | None
+    trials: tuple[Trial, ...]
+    effort: Effort
+    tuning_seconds: float

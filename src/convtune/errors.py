@@ -1,0 +1,45 @@
+"""What convtune raises and warns with."""
+
+
+class ConvtuneError(Exception):
+    """Base of every error that convtune raises on purpose."""
+
+
+class InvalidProblem(ConvtuneError, ValueError):
+    """The arguments do not describe a convolution."""
+
+
+class InvalidSetting(ConvtuneError, ValueError):
+    """A setting or an environment variable has a value that it cannot take."""
+
+
+class InvalidWorkload(ConvtuneError, ValueError):
+    """A workload cannot be found or read."""
+
+
+class Unsupported(ConvtuneError):
+    """An algorithm cannot run this problem. The message says why."""
+
+
+class NoAlgorithmWorked(ConvtuneError, RuntimeError):
+    """Every candidate declined or failed. The message lists each reason."""
+
+
+class NotTuned(ConvtuneError, RuntimeError):
+    """Strict mode met a convolution that has no stored decision."""
+
+
+class LibraryError(ConvtuneError, RuntimeError):
+    """A call into cuDNN, NVRTC or the CUDA driver failed."""
+
+
+class ConvtuneWarning(UserWarning):
+    """Something did not work, and convtune carried on without it."""
+
+
+def summary(error: BaseException) -> str:
+    """One line about an error, for a trial's record or a warning."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    if isinstance(error, ConvtuneError) and first_line:
+        return first_line
+    return f"{type(error).__name__}: {first_line}".removesuffix(": ")

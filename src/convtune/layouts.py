@@ -1,0 +1,51 @@
+"""The two dense memory orders of a tensor shaped (batch, channels, *space)."""
+
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+import torch
+
+Layout = Literal["channels_first", "channels_last"]
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+
+MAX_ALIGNMENT = 16  # No kernel gains from an address that is aligned to more bytes.
+
+
+def dense_strides(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
+    axes = list(range(len(shape)))
+    if layout == "channels_last" and len(shape) > 2:
+        axes.append(axes.pop(1))
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(axes):
+        strides[axis] = step
+        step *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int], layout: Layout) -> bool:
+    """The stride of an axis of size 1 is never used, so it may be anything."""
+    wanted = dense_strides(shape, layout)
+    return all(size == 1 or s == w for size, s, w in zip(shape, strides, wanted, strict=True))
+
+
+def fits_both_layouts(shape: Sequence[int]) -> bool:
+    return is_dense(shape, dense_strides(shape, "channels_first"), "channels_last")
+
+
+def restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def in_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """The tensor with the layout's exact strides; a copy only if its memory order differs."""
+    strides = dense_strides(tensor.shape, layout)
+    if tensor.stride() == strides:
+        return tensor
+    if is_dense(tensor.shape, tensor.stride(), layout):
+        return tensor.as_strided(tensor.shape, strides)
+    return restrided(tensor, strides)
+
+
+def alignment_of(tensor: torch.Tensor) -> int:
+    address = tensor.data_ptr() | MAX_ALIGNMENT
+    return address & -address

@@ -1,0 +1,228 @@
+"""One convolution in one direction: the whole key of a decision."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Self, get_args
+
+import torch
+
+from convtune import arguments, torch_flags
+from convtune.arguments import DTYPES, Padding, Pairs, PerAxis
+from convtune.errors import InvalidProblem
+from convtune.layouts import LAYOUTS, MAX_ALIGNMENT, Layout, dense_strides, fits_both_layouts
+
+Direction = Literal["forward", "backward_input", "backward_filter"]
+DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
+
+Shape = tuple[int, ...]
+
+
+class Axis(NamedTuple):
+    """One spatial axis. Output p reads input p * stride + tap * dilation - low."""
+
+    size: int
+    taps: int
+    stride: int
+    dilation: int
+    low: int
+    high: int
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    @property
+    def outputs(self) -> int:
+        return (self.size + self.low + self.high - self.reach) // self.stride + 1
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Problem:
+    """A convolution. Shapes are the forward ones, in PyTorch's order, whatever the direction.
+
+    | direction       | a           | b           | out         | with bias=True           |
+    | forward         | input       | weight      | output      | a bias is added to out   |
+    | backward_input  | grad_output | weight      | grad_input  | a bias is added to out   |
+    | backward_filter | input       | grad_output | grad_weight | also the bias's gradient |
+
+    A transposed convolution is the backward_input direction. `layout` holds for all three tensors.
+    `tf32=None` follows PyTorch's flag. `alignment` is that of a's and b's addresses, in bytes.
+    """
+
+    input: Shape
+    weight: Shape
+    stride: tuple[int, ...]
+    padding: Pairs
+    dilation: tuple[int, ...]
+    groups: int
+    direction: Direction
+    dtype: torch.dtype
+    layout: Layout
+    device: torch.device
+    bias: bool
+    tf32: bool
+    alignment: tuple[int, int]
+
+    def __init__(
+        self,
+        input: Sequence[int],
+        weight: Sequence[int],
+        stride: PerAxis = 1,
+        padding: Padding = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        direction: str = "forward",
+        dtype: torch.dtype | str = torch.float32,
+        layout: str = "channels_first",
+        device: torch.device | str | None = None,
+        bias: bool = False,
+        tf32: bool | None = None,
+        alignment: Sequence[int] = (MAX_ALIGNMENT, MAX_ALIGNMENT),
+    ) -> None:
+        def put(name: str, value: object) -> None:
+            object.__setattr__(self, name, value)
+
+        put("input", arguments.whole_numbers("input", input, 1))
+        put("weight", arguments.whole_numbers("weight", weight, 1))
+        put("groups", arguments.whole_numbers("groups", [groups], 1)[0])
+        _check_channels(self.input, self.weight, self.groups)
+        put("stride", arguments.per_axis("stride", stride, self.rank))
+        put("dilation", arguments.per_axis("dilation", dilation, self.rank))
+        reach = arguments.filter_reach(self.weight[2:], self.dilation)
+        totals = arguments.same_totals(self.input[2:], reach, self.stride)
+        put("padding", arguments.padding_pairs(padding, totals))
+        put("padding", tuple(_canonical_padding(i, axis) for i, axis in enumerate(self.axes)))
+
+        put("direction", arguments.one_of("direction", direction, DIRECTIONS))
+        put("dtype", DTYPES[arguments.one_of("dtype", arguments.dtype_name(dtype), DTYPES)])
+        layout = arguments.one_of("layout", layout, LAYOUTS)
+        put("layout", layout if self.layout_matters else "channels_first")
+        put("device", arguments.resolve_device(device))
+        put("bias", bool(bias))
+        can_use_tf32 = self.dtype == torch.float32 and self.device.type == "cuda"
+        put("tf32", can_use_tf32 and bool(torch_flags.conv_allows_tf32() if tf32 is None else tf32))
+        put("alignment", _checked_alignment(alignment, self.dtype))
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def rank(self) -> int:
+        return len(self.input) - 2
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        columns = (self.input[2:], self.weight[2:], self.stride, self.dilation, self.padding)
+        return tuple(Axis(n, r, s, d, *pad) for n, r, s, d, pad in zip(*columns, strict=True))
+
+    @property
+    def output(self) -> Shape:
+        return (self.input[0], self.weight[0], *(axis.outputs for axis in self.axes))
+
+    @property
+    def shapes(self) -> tuple[Shape, Shape, Shape]:
+        """Of a, b and out."""
+        if self.direction == "forward":
+            return self.input, self.weight, self.output
+        if self.direction == "backward_input":
+            return self.output, self.weight, self.input
+        return self.input, self.output, self.weight
+
+    @property
+    def bias_size(self) -> int:
+        return self.input[1] if self.direction == "backward_input" else self.weight[0]
+
+    @property
+    def layout_matters(self) -> bool:
+        return not all(map(fits_both_layouts, (self.input, self.weight, self.output)))
+
+    @property
+    def evenly_padded(self) -> bool:
+        return all(low == high for low, high in self.padding)
+
+    @property
+    def operations(self) -> int:
+        """Multiplications and additions in the definition, the same in every direction."""
+        return 2 * math.prod(self.output) * math.prod(self.weight[1:])
+
+    @property
+    def bytes_moved(self) -> int:
+        """Each operand read once and the result written once."""
+        return sum(map(math.prod, self.shapes)) * self.dtype.itemsize
+
+    @property
+    def reduction_length(self) -> int:
+        """How many products one element of the result sums, on average."""
+        return max(self.operations // 2 // math.prod(self.shapes[2]), 1)
+
+    def empty(self, shape: Sequence[int]) -> torch.Tensor:
+        """An uninitialised tensor of this problem's dtype, layout and device."""
+        strides = dense_strides(shape, self.layout)
+        return torch.empty_strided(shape, strides, dtype=self.dtype, device=self.device)
+
+    def to_json(self) -> dict[str, Any]:
+        """Arguments that rebuild the problem. A device's index is no part of a decision."""
+        values = {f.name: _as_lists(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        return values | {"dtype": arguments.dtype_name(self.dtype), "device": self.device.type}
+
+    def __str__(self) -> str:
+        def joined(numbers: Sequence[object]) -> str:
+            return "x".join(map(str, numbers))
+
+        padding = [low if low == high else f"{low}:{high}" for low, high in self.padding]
+        optional = {
+            f"stride {joined(self.stride)}": max(self.stride) > 1,
+            f"padding {joined(padding)}": any(padding),
+            f"dilation {joined(self.dilation)}": max(self.dilation) > 1,
+            f"groups {self.groups}": self.groups > 1,
+            "bias": self.bias,
+        }
+        parts = [f"{self.direction} {joined(self.input)} * {joined(self.weight)}"]
+        parts += [text for text, shown in optional.items() if shown]
+        return ", ".join([*parts, arguments.dtype_name(self.dtype), self.layout])
+
+
+def _as_lists(value: Any) -> Any:
+    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
+
+
+def _check_channels(input: Shape, weight: Shape, groups: int) -> None:
+    if not 3 <= len(input) <= 5 or len(weight) != len(input):
+        raise InvalidProblem(
+            "input and weight need the same number of axes, 3 to 5 (two, then 1 to 3 spatial "
+            f"ones): input={input} has {len(input)} and weight={weight} has {len(weight)}"
+        )
+    if input[1] != weight[1] * groups:
+        raise InvalidProblem(
+            f"the input's channels must equal weight[1] x groups: input={input} has {input[1]}, "
+            f"but weight={weight} with groups={groups} takes {weight[1] * groups}"
+        )
+    if weight[0] % groups:
+        raise InvalidProblem(
+            f"groups must divide the output channels: weight={weight} has {weight[0]}, "
+            f"and groups={groups}"
+        )
+
+
+def _canonical_padding(index: int, axis: Axis) -> tuple[int, int]:
+    """High padding that no window reaches changes nothing: prefer even padding, else the least."""
+    if axis.outputs < 1:
+        raise InvalidProblem(
+            f"the filter must fit inside the padded input: on spatial axis {index} it spans "
+            f"{axis.reach}, but the input is {axis.size} + {axis.low} + {axis.high} long"
+        )
+    if axis._replace(high=axis.low).outputs == axis.outputs:
+        return axis.low, axis.low
+    return axis.low, max((axis.outputs - 1) * axis.stride + axis.reach - axis.size - axis.low, 0)
+
+
+def _checked_alignment(alignment: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+    values = arguments.whole_numbers("alignment", alignment, 1)
+    if len(values) != 2 or any(v < dtype.itemsize or MAX_ALIGNMENT % v for v in values):
+        raise InvalidProblem(
+            f"alignment needs two powers of two from {dtype.itemsize} to {MAX_ALIGNMENT}, "
+            f"got {values}"
+        )
+    return values

@@ -1,0 +1,134 @@
+"""Settings, read from arguments and the environment and validated once."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from convtune.errors import InvalidSetting
+
+Mode = Literal["tune", "cached", "strict", "off"]
+Effort = Literal["quick", "normal", "thorough"]
+Launcher = Literal["auto", "native", "python"]
+
+EFFORTS: tuple[Effort, ...] = get_args(Effort)  # In rising order.
+
+
+def user_cache_dir() -> Path:
+    home = Path(os.path.expanduser("~"))  # noqa: PTH111  Path.home() raises where there is none.
+    if chosen := os.environ.get("XDG_CACHE_HOME"):
+        return Path(chosen) / "convtune"
+    if sys.platform == "win32":
+        return Path(os.environ.get("LOCALAPPDATA", home)) / "convtune"
+    return home / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "convtune"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    mode: Mode = "tune"
+    effort: Effort = "normal"
+    workspace_limit: int = 4 << 30
+    deterministic: bool | None = None  # None follows PyTorch's flags.
+    cache_dir: Path = field(default_factory=user_cache_dir)
+    log: Path | None = None
+    winograd_nonfused: bool = True
+    launcher: Launcher = "auto"
+    verbose: bool = True
+
+    @classmethod
+    def of(cls, **arguments: object) -> Self:
+        """An argument outranks its variable, which outranks TensorFlow's. None means not given."""
+        if unknown := sorted(arguments.keys() - _PARSERS.keys()):
+            raise InvalidSetting(
+                f"there is no setting {unknown[0]!r}; the settings are {', '.join(_PARSERS)}"
+            )
+        values = {}
+        for name, parse in _PARSERS.items():
+            variable = f"CONVTUNE_{name.upper()}"
+            sources = [(name, arguments.get(name), parse), (variable, _read(variable), parse)]
+            sources += [(v, _read(v), p) for v, p in _TENSORFLOW.get(name, {}).items()]
+            for source, given, parser in sources:
+                if given is not None and (value := _parse(source, given, parser)) is not None:
+                    values[name] = value
+                    break
+        return cls(**values)
+
+
+def _read(variable: str) -> str | None:
+    return os.environ.get(variable, "").strip() or None
+
+
+def _parse(source: str, given: object, parser: Callable[[object], Any]) -> Any:
+    try:
+        return parser(given)
+    except ValueError as rule:
+        raise InvalidSetting(f"{source} must be {rule}, got {given!r}") from None
+
+
+def _one_of(options: tuple[str, ...]) -> Callable[[object], str]:
+    def parse(given: object) -> str:
+        if (word := str(given).strip().lower()) not in options:
+            raise ValueError(f"one of {', '.join(options)}")
+        return word
+
+    return parse
+
+
+def _boolean(given: object) -> bool:
+    return _one_of(("0", "1", "true", "false"))(given) in ("1", "true")
+
+
+def _size(given: object) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)", str(given).strip().lower())
+    if match is None:
+        raise ValueError("a size of 0 or more, in bytes or with a unit (512MiB, 2GB)")
+    number, prefix, binary, byte = match.groups()
+    base = 1000 if byte and not binary else 1024
+    return int(Fraction(number) * base ** (" kmgt".index(prefix or " ")))
+
+
+def _mebibytes(given: object) -> int:
+    if not str(given).isdecimal():
+        raise ValueError("a whole number of megabytes, 0 or more")
+    return int(str(given)) << 20
+
+
+def _path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike) or not str(given):
+        raise ValueError("a path")
+    # Absolute, so that a later change of working directory does not move it.
+    return Path(os.path.expanduser(given)).absolute()  # noqa: PTH111
+
+
+def _folder(given: object) -> Path:
+    if os.path.isfile(path := _path(given)):  # noqa: PTH113  Path.is_file() raises if unreadable.
+        raise ValueError("a folder, not a file")
+    return path
+
+
+_PARSERS: Mapping[str, Callable[[object], Any]] = {
+    "mode": _one_of(get_args(Mode)),
+    "effort": _one_of(EFFORTS),
+    "workspace_limit": _size,
+    "deterministic": _boolean,
+    "cache_dir": _folder,
+    "log": _path,
+    "winograd_nonfused": _boolean,
+    "launcher": _one_of(get_args(Launcher)),
+    "verbose": _boolean,
+}
+
+# TensorFlow's determinism variables can only ask for it: 0 leaves the choice to the next source.
+_TENSORFLOW: Mapping[str, Mapping[str, Callable[[object], Any]]] = {
+    "mode": {"TF_CUDNN_USE_AUTOTUNE": lambda given: "tune" if _boolean(given) else "off"},
+    "workspace_limit": {"TF_CUDNN_WORKSPACE_LIMIT_IN_MB": _mebibytes},
+    "winograd_nonfused": {"TF_ENABLE_WINOGRAD_NONFUSED": _boolean},
+    "deterministic": {
+        "TF_CUDNN_DETERMINISTIC": lambda given: _boolean(given) or None,
+        "TF_DETERMINISTIC_OPS": lambda given: _boolean(given) or None,
+    },
+}

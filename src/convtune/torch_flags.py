@@ -1,0 +1,35 @@
+"""PyTorch's global switches that change what a convolution may do."""
+
+import torch
+
+
+def conv_allows_tf32() -> bool:
+    # The older allow_tf32 getter raises once a program has used the newer switches.
+    return bool(torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32")
+
+
+def wants_determinism() -> bool:
+    return torch._C._get_cudnn_deterministic() or torch.are_deterministic_algorithms_enabled()
+
+
+def matmul_precision(device: torch.device) -> str:
+    """How torch.matmul treats float32 operands here: "ieee", "tf32" or "bf16"."""
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    return str(torch._C._get_fp32_precision_getter(backend, "matmul")).replace("none", "ieee")
+
+
+def snapshot() -> tuple[object, ...]:
+    """Everything that, once changed, calls for another decision or other result strides."""
+    return (
+        conv_allows_tf32(),
+        wants_determinism(),
+        torch._C._get_cudnn_enabled(),
+        torch._C._get_mkldnn_enabled(),
+    )
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,1 @@
+"""Search, timing and checking. Nothing here knows an algorithm by name."""

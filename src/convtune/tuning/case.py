@@ -1,0 +1,150 @@
+"""Fresh random operands for a problem, and the check of a result computed from them."""
+
+import math
+import random
+
+import torch
+
+from convtune.backends.base import Operands
+from convtune.decision import Failure
+from convtune.layouts import MAX_ALIGNMENT, dense_strides
+from convtune.problem import Problem, Shape
+from convtune.tuning.reference import sample_result
+
+_COMPARED_AT_ONCE = 1 << 26
+_TF32_ROUNDOFF = 2.0**-11
+
+
+def tolerance(problem: Problem) -> float:
+    """The largest |result - exact| / (|exact| + typical size) that rounding explains."""
+    stored = torch.finfo(problem.dtype).eps / 2
+    summed = torch.finfo(torch.promote_types(problem.dtype, torch.float32)).eps / 2
+    operands = 8 * _TF32_ROUNDOFF if problem.tf32 else 0.0
+    return 4 * stored + operands + summed * (64 + 8 * math.sqrt(problem.reduction_length))
+
+
+class Case:
+    """Has its own random generators, so the user's random state is never touched."""
+
+    def __init__(self, problem: Problem, seed: int | None = None) -> None:
+        self.problem = problem
+        self.tolerance = tolerance(problem)
+        self._seed = random.SystemRandom().getrandbits(63) if seed is None else seed
+        a_shape, b_shape, out_shape = problem.shapes
+        self.operands = Operands(
+            _allocate(problem, a_shape, problem.alignment[0]),
+            _allocate(problem, b_shape, problem.alignment[1]),
+            problem.empty(out_shape),
+            problem.empty([problem.bias_size]) if problem.bias else None,
+        )
+        a, b, _, bias = self.operands
+        sums_bias = problem.direction == "backward_filter"
+        self._inputs = [a, b] if bias is None or sums_bias else [a, b, bias]
+        self._draw_inputs()
+        self._checksum = self._input_checksum()
+
+        self._samples = sample_result(problem, a, b, random.Random(self._seed))
+        self._expected = self._samples.values
+        self._bias_gradient = None
+        if bias is not None and sums_bias:
+            self._bias_gradient = _channel_sums(b)
+        elif bias is not None:
+            self._expected = self._expected + bias.double()[self._samples.index[1]]
+        self._scale = _scale(self._expected)
+        self._passed: torch.Tensor | None = None
+
+    def poison_results(self) -> None:
+        """So that an element which a candidate leaves unwritten fails the check."""
+        self.operands.out.fill_(math.nan)
+        if self._bias_gradient is not None and self.operands.bias is not None:
+            self.operands.bias.fill_(math.nan)
+
+    def check(self, done: Operands) -> tuple[float, Failure | None]:
+        """The error against the reference, and the failure if there is one.
+
+        The first result that passes is kept, and later ones must match it in every element.
+        """
+        out = done.out
+        if out.shape != self.problem.shapes[2] or out.dtype != self.problem.dtype:
+            return math.inf, _wrong(f"its result is {out.dtype} {tuple(out.shape)}")
+        sampled = _worst(out[self._samples.index], self._expected, self._scale)
+        if self._bias_gradient is not None and done.bias is not None:
+            sums = self._bias_gradient
+            sampled = sampled.maximum(_worst(done.bias, sums, _scale(sums)))
+        changed = self._input_checksum() != self._checksum
+        figures = torch.stack([sampled, self._worst_overall(out).double(), changed.double()])
+        error, overall, inputs_changed = figures.tolist()  # The one synchronisation.
+
+        if inputs_changed:
+            self._draw_inputs()
+            return error, _wrong("it changed its inputs")
+        if math.isnan(error) or not math.isfinite(overall):
+            return math.inf, _wrong("NaN or infinity in the output, or a part left unwritten")
+        if error > self.tolerance:
+            return error, _wrong(f"error {error:.2g} exceeds the tolerance {self.tolerance:.2g}")
+        if overall > (allowed := 2 * self.tolerance):
+            return overall, _wrong(
+                f"differs from a checked result by {overall:.2g}, more than {allowed:.2g}"
+            )
+        if self._passed is None:
+            self._passed = self.problem.empty(out.shape).copy_(out)
+        return error, None
+
+    def restore_inputs(self) -> None:
+        """After a candidate raised, and may have left anything behind."""
+        if self._input_checksum() != self._checksum:
+            self._draw_inputs()
+
+    def _draw_inputs(self) -> None:
+        """Uniform and signed, scaled so that results are near 1 and float16 holds them all."""
+        generator = torch.Generator(self.problem.device).manual_seed(self._seed)
+        bound = math.sqrt(3) * self.problem.reduction_length**-0.25
+        for tensor in self._inputs:
+            reach = 1.0 if tensor.dim() == 1 else bound
+            _memory(tensor).uniform_(-reach, reach, generator=generator)
+
+    def _input_checksum(self) -> torch.Tensor:
+        integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[self.problem.dtype.itemsize]
+        sums = [_memory(tensor).view(integers).sum(dtype=integers) for tensor in self._inputs]
+        return torch.stack(sums).sum()
+
+    def _worst_overall(self, out: torch.Tensor) -> torch.Tensor:
+        if self._passed is None:  # Only NaN and infinity can be told, and they survive this.
+            return torch.linalg.vector_norm(out, math.inf) * 0
+        if out.stride() != self._passed.stride():
+            out = self.problem.empty(out.shape).copy_(out)
+        chunks = (_memory(tensor).split(_COMPARED_AT_ONCE) for tensor in (out, self._passed))
+        worst = [_worst(got, wanted, self._scale) for got, wanted in zip(*chunks, strict=True)]
+        return torch.stack(worst).max()
+
+
+def _wrong(message: str) -> Failure:
+    return Failure(f"wrong result: {message}", "wrong")
+
+
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided([tensor.numel()], [1])
+
+
+def _scale(exact: torch.Tensor) -> float:
+    # A handful of samples can all be small by chance, or zero; the data is scaled for about 1.
+    return max(exact.square().mean().sqrt().item(), 1.0)
+
+
+def _worst(got: torch.Tensor, wanted: torch.Tensor, scale: float) -> torch.Tensor:
+    """NaN if any element is."""
+    relative = (got - wanted).div_(wanted.abs().add_(scale))
+    worst: torch.Tensor = torch.linalg.vector_norm(relative, math.inf)
+    return worst
+
+
+def _channel_sums(gradient: torch.Tensor) -> torch.Tensor:
+    images = max(_COMPARED_AT_ONCE // 4 // gradient[0].numel(), 1)
+    axes = [0, *range(2, gradient.dim())]
+    return torch.stack([part.double().sum(axes) for part in gradient.split(images)]).sum(0)
+
+
+def _allocate(problem: Problem, shape: Shape, alignment: int) -> torch.Tensor:
+    offset = alignment % MAX_ALIGNMENT // problem.dtype.itemsize
+    memory = problem.empty([math.prod(shape) + offset])
+    return memory.as_strided(shape, dense_strides(shape, problem.layout), offset)
