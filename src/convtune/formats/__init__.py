@@ -1,0 +1,1 @@
+"""Reading and writing workloads: lists of named convolutions."""

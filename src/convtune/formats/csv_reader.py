@@ -1,0 +1,176 @@
+"""Reads workload CSV in its two forms: whole shapes in a cell, or one number a column."""
+
+import difflib
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any
+
+from convtune.errors import InvalidWorkload
+from convtune.formats import spellings
+from convtune.formats.layer import Layer
+from convtune.formats.table import Row, error_at, find_table, is_comment
+
+_SHAPES = ("input", "weight")
+_NUMBERS = ("n", "c", "h", "w", "k", "r", "s")
+_FORMS = f"{' and '.join(_SHAPES)}, or {', '.join(_NUMBERS)}"
+
+_GEOMETRY: Mapping[str, Callable[[str], Any]] = {
+    "input": spellings.sizes,
+    "weight": spellings.sizes,
+    **dict.fromkeys(_NUMBERS, spellings.whole_number),
+    "stride": spellings.sizes,
+    "padding": spellings.padding,
+    "dilation": spellings.sizes,
+    "groups": spellings.whole_number,
+    "transposed": spellings.boolean,
+    "output_padding": spellings.sizes,
+}
+_PARSERS: Mapping[str, Callable[[str], Any]] = {
+    **_GEOMETRY,
+    "name": spellings.unguarded,
+    "family": spellings.unguarded,
+    "count": spellings.whole_number,
+    "dtype": spellings.dtype,
+    "layout": spellings.layout,
+    "direction": spellings.direction,
+    "bias": spellings.boolean,
+}
+_OTHER_TITLES = {
+    "input": "input_shape input_size",
+    "weight": "weights weight_shape filter filter_shape",
+    "stride": "strides",
+    "padding": "pad pads",
+    "dilation": "dilations",
+    "groups": "group",
+    "transposed": "transpose",
+    "name": "layer_name",
+    "dtype": "data_type precision",
+    "layout": "data_format memory_format",
+}
+_COLUMNS = {
+    spellings.squeezed(title): column
+    for column in _PARSERS
+    for title in (column, *_OTHER_TITLES.get(column, "").split())
+}
+# Titles such as pad_h. To pass over one would tune another convolution than the file means.
+_LOOKALIKES = {"stride": r"[hvw]?strid", "padding": r"[hvw]?pad", "dilation": r"[hvw]?dila"}
+_EMPTY = ("", "-", "na", "n/a", "nan", "none", "null")
+
+
+def read_csv(text: str, source: str) -> list[Layer]:
+    """Every row becomes a layer, or the file is refused."""
+    table = find_table(text, source, _is_header)
+    if table is None:
+        raise InvalidWorkload(f"{source}: {_why_no_header(text, source)}")
+    for row in table.title:
+        if _looks_like_layer(row):
+            raise error_at(source, row.line, "this row stands above the header; move it below")
+    layers: list[Layer] = []
+    header: Sequence[str | None] = []
+    for row in table.rows:
+        try:
+            if _is_header(row.cells):  # Joined files have one each.
+                header = _read_header(row.cells)
+            else:
+                unnamed = f"{PurePath(source).stem}.{len(layers)}"
+                layers.append(_read_layer(header, row.cells, unnamed))
+        except ValueError as cause:
+            raise error_at(source, row.line, cause) from None
+    if not layers:
+        raise InvalidWorkload(f"{source}: there are no rows under the header")
+    return layers
+
+
+def _columns(titles: Sequence[str]) -> list[str | None]:
+    return [_COLUMNS.get(spellings.squeezed(title).strip("#*'")) for title in titles]
+
+
+def _form(columns: Sequence[str | None]) -> tuple[str, ...] | None:
+    return next((form for form in (_SHAPES, _NUMBERS) if set(form) <= set(columns)), None)
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    return _form(_columns(cells)) is not None
+
+
+def _why_no_header(text: str, source: str) -> str:
+    if not text.strip():
+        return "the file is empty"
+    rule = f"a header with the columns {_FORMS} is needed"
+    table = find_table(text, source, lambda cells: sum(map(bool, _columns(cells))) >= 2)
+    if table is None or (row := next(table.rows, None)) is None:
+        return f"{rule}, and there is none"
+    found = _columns(row.cells)
+    nearest = max((_SHAPES, _NUMBERS), key=lambda form: sum(column in found for column in form))
+    missing = ", ".join(column for column in nearest if column not in found)
+    return f"{rule}, but the one on line {row.line} lacks {missing}"
+
+
+def _looks_like_layer(row: Row) -> bool:
+    shapes = sum(bool(re.fullmatch(r"\W*\d+(\s*[x,]\s*\d+){2,}\W*", cell)) for cell in row.cells)
+    numbers = sum(map(str.isdecimal, row.cells))
+    return not is_comment(row.cells) and (shapes >= len(_SHAPES) or numbers >= len(_NUMBERS))
+
+
+def _read_header(titles: Sequence[str]) -> list[str | None]:
+    """The column at each position; None for one that is not read."""
+    columns = _columns(titles)
+    unused = _NUMBERS if _form(columns) == _SHAPES else _SHAPES
+    for title, column in zip(titles, columns, strict=True):
+        if column is None:
+            _refuse_lookalike(title, columns)
+        elif column not in unused and columns.count(column) > 1:
+            raise ValueError(f"the header has the column {column} twice")
+    width = max(position for position, title in enumerate(titles) if title) + 1
+    return [None if column in unused else column for column in columns[:width]]
+
+
+def _refuse_lookalike(title: str, present: Sequence[str | None]) -> None:
+    word = spellings.squeezed(title)
+    if word in ("d", "depth") and _form(present) == _NUMBERS:
+        raise ValueError(f"the column {title!r} is not read: 3-D layers need input and weight")
+    absent = [column for column in _PARSERS if column not in present and len(column) > 4]
+    meant = [c for c, start in _LOOKALIKES.items() if c in absent and re.match(start, word)]
+    if meant := meant or difflib.get_close_matches(word, absent, cutoff=0.85):
+        raise ValueError(
+            f"the column {title!r} is not read, but looks like {meant[0]}: give the values in one "
+            f"column named {meant[0]}, or rename this one if it means something else"
+        )
+
+
+def _read_layer(header: Sequence[str | None], cells: Sequence[str], unnamed: str) -> Layer:
+    counts = f"the header has {len(header)} cells and this row has {len(cells)}"
+    if any(cells[len(header) :]):
+        raise ValueError(f'{counts}; a value that holds the separator needs quotes, as in "3,3"')
+    if cut_off := [column for column in header[len(cells) :] if column in _GEOMETRY]:
+        raise ValueError(f"{counts}, so {cut_off[0]} is missing")
+    values: dict[str, Any] = {"name": unnamed}
+    for column, cell in zip(header, cells, strict=False):
+        if column and cell and (column in ("name", "family") or cell.lower() not in _EMPTY):
+            values[column] = _read_cell(column, cell)
+    form = _SHAPES if "input" in header else _NUMBERS
+    if missing := [column for column in form if column not in values]:
+        raise ValueError(f"{missing[0]} has no value; remove the row if it is not a layer")
+    if form == _NUMBERS:
+        values |= _shapes_from_numbers(values)
+    return Layer.of(**{column: values[column] for column in values if column not in _NUMBERS})
+
+
+@functools.lru_cache(maxsize=4096)  # Long files repeat few values.
+def _read_cell(column: str, cell: str) -> Any:
+    try:
+        return _PARSERS[column](cell)
+    except ValueError as rule:
+        shown = cell if len(cell) <= 60 else f"{cell[:60]}..."
+        raise ValueError(f"{column} must be {rule}, got {shown!r}") from None
+
+
+def _shapes_from_numbers(values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    n, c, h, w, k, r, s = (values[column] for column in _NUMBERS)
+    groups = values.get("groups", 1)
+    if groups < 1 or c % groups or k % groups:
+        raise ValueError(f"groups must divide c and k, got groups={groups}, c={c} and k={k}")
+    channels = (c, k // groups) if values.get("transposed") else (k, c // groups)
+    return {"input": (n, c, h, w), "weight": (*channels, r, s)}

@@ -1,0 +1,102 @@
+"""Chooses among a workload's layers, and fills in what they leave open."""
+
+import itertools
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from convtune.errors import InvalidWorkload
+from convtune.formats.layer import Layer
+from convtune.problem import DIRECTIONS, Problem
+
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A problem to run. `layer` leaves nothing open, and has the direction that users know."""
+
+    layer: Layer
+    problem: Problem
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    """`name` and `family` hold globs. An empty tuple lets everything through.
+
+    `dtype`, `layout` and `direction` filter the layers that state a value, and supply each of
+    their values to those that do not. `bias` only supplies.
+    """
+
+    name: tuple[str, ...] = ()
+    family: tuple[str, ...] = ()
+    dtype: tuple[str, ...] = ()
+    layout: tuple[str, ...] = ()
+    direction: tuple[str, ...] = ()
+    bias: bool | None = None
+    sample: int | None = None
+    seed: int = 0
+
+    def layers(self, workload: Sequence[Layer]) -> list[Layer]:
+        """A sample is drawn from single problems, so its layers leave nothing open."""
+        layers = list(workload)
+        for field in ("family", "name", "dtype", "layout", "direction"):
+            layers = _filtered(layers, field, getattr(self, field))
+        layers = _supplied(
+            layers,
+            dtype=self.dtype,
+            layout=self.layout,
+            direction=self.direction,
+            bias=() if self.bias is None else (self.bias,),
+        )
+        if self.sample is None:
+            return layers
+        layers = _completed(layers)
+        chosen = random.Random(self.seed).sample(range(len(layers)), min(self.sample, len(layers)))
+        return [layers[index] for index in sorted(chosen)]
+
+    def entries(self, workload: Sequence[Layer], device: torch.device | str | None) -> list[Entry]:
+        return [Entry(layer, layer.problem(device)) for layer in _completed(self.layers(workload))]
+
+
+def _filtered(layers: list[Layer], field: str, patterns: Sequence[str]) -> list[Layer]:
+    if not patterns:
+        return layers
+    values = dict.fromkeys(getattr(layer, field) for layer in layers)
+    kept = {v for v in values if v is None or any(_matches(v, pattern) for pattern in patterns)}
+    if not kept:
+        raise InvalidWorkload(
+            f"no layer has the {field} {' or '.join(patterns)}; "
+            f"those to choose from have {_listed(list(values))}"
+        )
+    return [layer for layer in layers if getattr(layer, field) in kept]
+
+
+def _matches(value: str, pattern: str) -> bool:
+    # Equality counts too, since a name such as blocks[0] is no glob for itself.
+    return value.lower() == pattern.lower() or fnmatchcase(value.lower(), pattern.lower())
+
+
+def _listed(values: Sequence[str]) -> str:
+    more = len(values) - _MOST_LISTED
+    return ", ".join(values[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def _completed(layers: Iterable[Layer]) -> list[Layer]:
+    return _supplied(
+        layers, dtype=["float32"], layout=["channels_first"], direction=DIRECTIONS, bias=[False]
+    )
+
+
+def _supplied(layers: Iterable[Layer], **choices: Sequence[Any]) -> list[Layer]:
+    """Each layer once for every combination of the choices that it leaves open."""
+    result = []
+    for layer in layers:
+        fields = [f for f, values in choices.items() if values and getattr(layer, f) is None]
+        for values in itertools.product(*(dict.fromkeys(choices[field]) for field in fields)):
+            result.append(replace(layer, **dict(zip(fields, values, strict=True))))
+    return result

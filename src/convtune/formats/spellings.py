@@ -1,0 +1,121 @@
+"""The ways in which people write a convolution's values, in a file or on the command line.
+
+Each function raises ValueError with the rule that the text breaks.
+"""
+
+import re
+from collections.abc import Mapping
+
+_DTYPES = {
+    "float16": "fp16 f16 half",
+    "bfloat16": "bf16",
+    "float32": "fp32 f32 float single",
+    "float64": "fp64 f64 double",
+}
+_LAYOUTS = {
+    "channels_first": "ncw ncl nchw ncdhw contiguous contiguous_format",
+    "channels_last": "nwc nlc nhwc ndhwc channels_last_3d",
+}
+_DIRECTIONS = {
+    "forward": "fwd fprop",
+    "backward_input": "backward_data bwd_input bwd_data dgrad",
+    "backward_filter": "backward_weight backward_weights bwd_filter bwd_weight wgrad",
+}
+_BOOLEANS = {"true": "1 1.0 1.00 1,0 1,00 yes y t", "false": "0 0.0 0.00 0,0 0,00 no n f"}
+
+_MOST_DIGITS = 18  # What a tensor's size can hold.
+
+
+def squeezed(text: str) -> str:
+    """A word without the case and the joints that people vary: Channels-Last, channelsLast."""
+    return text.lower().replace(" ", "").replace("_", "").replace("-", "")
+
+
+def _by_spelling(words: Mapping[str, str]) -> dict[str, str]:
+    return {squeezed(s): word for word, others in words.items() for s in (word, *others.split())}
+
+
+class _Vocabulary:
+    def __init__(self, words: Mapping[str, str]) -> None:
+        self._words = _by_spelling(words)
+        self._rule = f"one of {', '.join(words)}"
+
+    def __call__(self, text: str) -> str:
+        if word := self._words.get(squeezed(text).removeprefix("torch.")):
+            return word
+        raise ValueError(self._rule)
+
+
+dtype = _Vocabulary(_DTYPES)
+layout = _Vocabulary(_LAYOUTS)
+direction = _Vocabulary(_DIRECTIONS)
+_truth = _Vocabulary(_BOOLEANS)
+
+
+def boolean(text: str) -> bool:
+    return _truth(text) == "true"
+
+
+def whole_number(text: str) -> int:
+    """Also as spreadsheets format it: 3.0, 3,0, 1,024 and 1.024E+03."""
+    text = text.strip().removeprefix("+")
+    if len(text) <= _MOST_DIGITS and text.isdecimal():
+        return int(text)
+    if scientific := re.fullmatch(r"(\d)(?:[.,](\d*))?[eE]\+?(\d{1,2})", text):
+        decimals, exponent = scientific[2] or "", int(scientific[3])
+        if len(decimals) < exponent:
+            raise ValueError("written in full, since a spreadsheet may have rounded it")
+        if not decimals[exponent:].strip("0"):
+            text = scientific[1] + decimals[:exponent]
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]000", text):
+        raise ValueError(f"written without a separator, as {text[:-4]} or {text[:-4]}000")
+    grouped = re.fullmatch(r"([1-9]\d{0,2}([.,' _])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?", text)
+    if match := grouped or re.fullmatch(r"(\d+)(?:[.,]0*)?", text):
+        digits = re.sub(r"\D", "", match[1])
+        if len(digits) <= _MOST_DIGITS:
+            return int(digits)
+    raise ValueError(f"a whole number of 0 or more, with at most {_MOST_DIGITS} digits")
+
+
+def sizes(text: str) -> tuple[int, ...]:
+    """3x3, 3,3, (3, 3), [3 3] or 3."""
+    try:
+        return tuple(map(whole_number, _items(text)))
+    except ValueError:
+        raise ValueError("whole numbers of 0 or more, joined by x (3x3)") from None
+
+
+def padding(text: str) -> str | tuple[tuple[int, ...], ...]:
+    """A word, or per axis a number or low:high. Python's ((0, 1), (0, 1)) is read too."""
+    if text.lower() in ("same", "valid"):
+        return text.lower()
+    text = re.sub(r"\s*:\s*", ":", text)
+    text = re.sub(r"(?!^)[(\[]\s*(\d+)\s*,\s*(\d+)\s*[)\]]", r"\1:\2", text)
+    try:
+        axes = [tuple(map(whole_number, item.split(":"))) for item in _items(text)]
+    except ValueError:
+        raise ValueError(
+            "same, valid, or whole numbers of 0 or more, joined by x (1x1; 0:1x0:1 if uneven)"
+        ) from None
+    return tuple(axis * 2 if len(axis) == 1 else axis for axis in axes)
+
+
+def _items(text: str) -> list[str]:
+    text = text.removeprefix("torch.Size")
+    while text[:1] + text[-1:] in ("()", "[]"):
+        text = text[1:-1].strip().removesuffix(",")
+    by_times = re.split(r"[xX*\N{MULTIPLICATION SIGN}]", text)
+    return by_times if len(by_times) > 1 else re.split(r"\s*[,;]\s*|\s+", text)
+
+
+# A spreadsheet would run a cell that starts with one of these as a formula; # starts a comment.
+_ACTIVE = re.compile(r"'*[=+\-@#]")
+
+
+def guarded(name: str) -> str:
+    """A name for a CSV cell. The apostrophe is the spreadsheets' own mark for plain text."""
+    return f"'{name}" if _ACTIVE.match(name) else name
+
+
+def unguarded(text: str) -> str:
+    return text.removeprefix("'") if _ACTIVE.match(text) else text
