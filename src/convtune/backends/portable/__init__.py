@@ -1,0 +1,1 @@
+"""Algorithms written in tensor operations, which run on any device."""

@@ -1,0 +1,158 @@
+"""Cuts a correlation into blocks whose temporaries fit a limit, and runs them in a fixed order.
+
+    for each part of the groups and filters:    transform that part of the filter
+        for each part of the images and outputs:    compute that block
+
+So a block's temporaries and those of one part of the filter are all that is alive at a time.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+
+from convtune.backends.base import Declined
+from convtune.backends.portable.correlation import Block
+from convtune.backends.portable.method import Method
+from convtune.backends.portable.windows import at
+from convtune.hardware import hardware_of
+
+_MOST_WORKSPACE = 1 << 30  # Whatever the limit: larger blocks are no faster.
+_MOST_BLOCKS = 1 << 14  # A run that a tight limit cuts into more would stall the tuner.
+
+
+class _Habits(NamedTuple):
+    launch_seconds: float
+    comfortable_bytes: int
+    price_of_comfort: float  # The ratio of extra work that a comfortable size is worth.
+
+
+# A CPU gains from temporaries that stay in its cache; a GPU needs them large to hide launches.
+_CPU = _Habits(launch_seconds=2e-6, comfortable_bytes=8 << 20, price_of_comfort=1.15)
+_GPU = _Habits(launch_seconds=4e-6, comfortable_bytes=256 << 20, price_of_comfort=1.02)
+
+
+class Schedule(NamedTuple):
+    method: Method
+    block: Block
+    workspace: int
+    seconds: float  # An estimate from the peak rates.
+
+    def run(self, x: torch.Tensor, starts: Sequence[int], w: torch.Tensor, y: torch.Tensor) -> None:
+        """Fills y, or w if the problem is a filter gradient."""
+        for groups in _parts(w.shape[0], self.block.groups):
+            for filters in _parts(w.shape[1], self.block.filters):
+                self._run_filters(x[:, groups], starts, w[groups, filters], y[:, groups, filters])
+
+    def _run_filters(
+        self, x: torch.Tensor, starts: Sequence[int], w: torch.Tensor, y: torch.Tensor
+    ) -> None:
+        method = self.method
+        if method.sums_filter:
+            sums = method.new_sums(w)
+            for x_part, corner, y_part in self._blocks(x, starts, y):
+                method.accumulate(x_part, corner, y_part, sums)
+            method.store_sums(sums, w)
+        else:
+            filters = method.transform_filter(w)
+            for x_part, corner, y_part in self._blocks(x, starts, y):
+                method.correlate(x_part, corner, filters, y_part)
+
+    def _blocks(
+        self, x: torch.Tensor, starts: Sequence[int], y: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, list[int], torch.Tensor]]:
+        slides = self.method.correlation.slides
+        for images in _parts(len(x), self.block.images):
+            for box in itertools.product(*map(_parts, y.shape[3:], self.block.outputs)):
+                axes = zip(starts, box, slides, strict=True)
+                corner = [start + part.start * slide.stride for start, part, slide in axes]
+                yield x[images], corner, at(y[images], box)
+
+
+def schedule(method: Method, limit: int) -> Schedule | Declined:
+    """Halves the block to a comfortable size while that is cheap, and then until it fits."""
+    whole, habits = method.correlation.whole, _habits(method)
+    current = _costed(method, whole)
+    affordable = current.seconds * habits.price_of_comfort
+    while current.workspace > habits.comfortable_bytes:
+        half = _cheapest_half(current)
+        if half is None or half.seconds > affordable or half.workspace >= current.workspace:
+            break
+        current = half
+
+    if current.workspace > limit:
+        # A method may be able to use one whole image where it lies, but no smaller block.
+        one_image = _costed(method, whole._replace(images=1))
+        if one_image.workspace == 0:
+            return one_image
+    while current.workspace > min(limit, _MOST_WORKSPACE) and (half := _cheapest_half(current)):
+        count = round(whole.elements / half.block.elements)
+        if count > _MOST_BLOCKS and current.workspace > limit:
+            return Declined(
+                f"runs at most {_MOST_BLOCKS} blocks, "
+                f"and a workspace limit of {limit} bytes calls for {count} or more"
+            )
+        current = half
+    if current.workspace > limit:
+        return Declined(
+            f"needs {current.workspace} bytes of workspace for its smallest block, "
+            f"and the limit is {limit}"
+        )
+    return current
+
+
+def _cheapest_half(current: Schedule) -> Schedule | None:
+    """The cut that adds the least time for each byte that it saves."""
+
+    def price(half: Schedule) -> float:
+        saved = current.workspace - half.workspace
+        return (half.seconds - current.seconds) / saved if saved > 0 else math.inf
+
+    halves = (_costed(current.method, block) for block in _halves(current.method, current.block))
+    return min(halves, key=price, default=None)
+
+
+def _halves(method: Method, block: Block) -> Iterator[Block]:
+    """Positions are cut from the outside in, so that rows stay long."""
+    tiles = method.tiles(block.outputs)
+    if block.images > 1:
+        yield block._replace(images=(block.images + 1) // 2)
+    elif max(tiles) > 1:
+        axis = next(axis for axis, count in enumerate(tiles) if count > 1)
+        outputs = list(block.outputs)
+        outputs[axis] = (tiles[axis] + 1) // 2 * method.tile[axis]
+        yield block._replace(outputs=tuple(outputs))
+    if block.groups > 1:
+        yield block._replace(groups=(block.groups + 1) // 2)
+    if block.filters > 1:
+        yield block._replace(filters=(block.filters + 1) // 2)
+
+
+def _costed(method: Method, block: Block) -> Schedule:
+    whole, problem = method.correlation.whole, method.problem
+    once, each = method.filter_cost(block), method.block_cost(block)
+    filter_parts = whole.groups * whole.filters / (block.groups * block.filters)
+    tiles = math.prod(method.tiles(whole.outputs)) / math.prod(method.tiles(block.outputs))
+    blocks = filter_parts * tiles * whole.images / block.images
+    traffic = filter_parts * once.traffic + blocks * each.traffic
+    operations = filter_parts * once.operations + blocks * each.operations
+    launches = filter_parts * once.launches + blocks * each.launches
+
+    hardware = hardware_of(problem.device)
+    on_tensor_cores = method.dtype.itemsize == 2 or (problem.tf32 and method.tf32_suffices)
+    rate = hardware.rate(problem) if on_tensor_cores else hardware.scalar_rate
+    working = traffic / hardware.bandwidth + operations / rate
+    launching = launches * _habits(method).launch_seconds
+    # A GPU works while the host launches what comes next.
+    seconds = max(working, launching) if problem.device.type == "cuda" else working + launching
+    return Schedule(method, block, once.workspace + each.workspace, seconds)
+
+
+def _habits(method: Method) -> _Habits:
+    return _GPU if method.problem.device.type == "cuda" else _CPU
+
+
+def _parts(total: int, size: int) -> list[slice]:
+    return [slice(first, first + size) for first in range(0, total, size)]

@@ -1,0 +1,127 @@
+"""Every direction of a convolution as a correlation, or as a correlation's filter gradient.
+
+    y[n, g, k, p] = sum over c, t of x[n, g, c, start + p*stride + t*dilation] * w[g, k, c, t]
+
+p and t have one entry per spatial axis, and x is zero outside the image. The filter gradient sums
+the products of x and y over n and p instead.
+
+The input gradient is such a correlation of grad_output with the reversed filter, once for each
+phase of the stride: positions that are equal modulo the stride are reached by the same taps. So
+every result is gathered and written once, and no zeros are put between the gradient's elements.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from convtune.problem import Axis, Problem, Shape
+
+
+class Slide(NamedTuple):
+    """How the filter moves along one axis."""
+
+    outputs: int
+    taps: int
+    stride: int
+    dilation: int
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+    def span(self, outputs: int) -> int:
+        """The length of input that so many neighbouring outputs read."""
+        return (outputs - 1) * self.stride + self.reach
+
+
+class Block(NamedTuple):
+    """The size of a part of y."""
+
+    images: int
+    groups: int
+    filters: int
+    outputs: Shape
+
+    @property
+    def elements(self) -> int:
+        return self.images * self.groups * self.filters * math.prod(self.outputs)
+
+
+class Correlation(NamedTuple):
+    """`channels` and `filters` count those of one group."""
+
+    images: int
+    groups: int
+    channels: int
+    filters: int
+    slides: tuple[Slide, ...]
+    padded: bool  # Whether any window leaves the image.
+    reversed: bool  # Whether w holds its taps from last to first.
+
+    @property
+    def whole(self) -> Block:
+        return Block(self.images, self.groups, self.filters, tuple(s.outputs for s in self.slides))
+
+    @property
+    def taps(self) -> Shape:
+        return tuple(slide.taps for slide in self.slides)
+
+
+class Phase(NamedTuple):
+    """A correlation, and where it lies in the problem's tensors."""
+
+    correlation: Correlation
+    starts: tuple[int, ...]
+    taps: tuple[slice, ...]
+    results: tuple[slice, ...]
+
+
+class _AxisPhase(NamedTuple):
+    slide: Slide
+    start: int
+    inputs: int
+    taps: slice = slice(None)
+    results: slice = slice(None)
+
+    @property
+    def padded(self) -> bool:
+        return self.start < 0 or self.start + self.slide.span(self.slide.outputs) > self.inputs
+
+
+@functools.lru_cache(maxsize=16)  # Every configuration of every algorithm asks.
+def phases_of(problem: Problem) -> tuple[Phase, ...]:
+    """Positions of an input gradient that no tap reaches belong to no phase."""
+    filters, channels = problem.weight[0] // problem.groups, problem.weight[1]
+    backward = problem.direction == "backward_input"
+    if backward:
+        filters, channels = channels, filters
+    sizes = (problem.input[0], problem.groups, channels, filters)
+    phases = []
+    for axes in itertools.product(*map(_backward if backward else _forward, problem.axes)):
+        slides, starts, _, taps, results = zip(*axes, strict=True)
+        correlation = Correlation(*sizes, slides, any(axis.padded for axis in axes), backward)
+        phases.append(Phase(correlation, starts, taps, results))
+    return tuple(phases)
+
+
+def _forward(axis: Axis) -> Iterator[_AxisPhase]:
+    slide = Slide(axis.outputs, axis.taps, axis.stride, axis.dilation)
+    yield _AxisPhase(slide, -axis.low, axis.size)
+
+
+def _backward(axis: Axis) -> Iterator[_AxisPhase]:
+    common = math.gcd(axis.stride, axis.dilation)
+    period = axis.stride // common  # Taps this far apart land on the same phase.
+    for first_tap in range(min(period, axis.taps)):
+        taps = range(first_tap, axis.taps, period)
+        offset, first_result = divmod(taps[-1] * axis.dilation - axis.low, axis.stride)
+        if results := range(first_result, axis.size, axis.stride):
+            yield _AxisPhase(
+                Slide(len(results), len(taps), 1, axis.dilation // common),
+                start=-offset,
+                inputs=axis.outputs,
+                taps=slice(first_tap, None, period),
+                results=slice(first_result, None, axis.stride),
+            )
