@@ -109,6 +109,8 @@ REFUSED = [
     (NUMBERS.replace("224", "1.000"), "line 2: h must be written .* as 1 or 1000"),
     (NUMBERS.replace("224", "1.25E+03"), "line 2: h must be written in full"),
     (NUMBERS.replace("224", "2.245E+02"), "line 2: h must be a whole number"),
+    (NUMBERS.replace("stem", "Total"), "line 2: 'Total' looks like a summary"),
+    (NUMBERS.replace("224", "9" * 18), "line 2: a tensor can have at most"),
     (NUMBERS.replace("224", "9" * 5000), "line 2: h must be a whole number"),
 ]
 

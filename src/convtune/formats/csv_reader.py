@@ -150,6 +150,9 @@ def _read_layer(header: Sequence[str | None], cells: Sequence[str], unnamed: str
     for column, cell in zip(header, cells, strict=False):
         if column and cell and (column in ("name", "family") or cell.lower() not in _EMPTY):
             values[column] = _read_cell(column, cell)
+    # The sums of the second form's columns make a valid, enormous convolution.
+    if re.fullmatch(r"(grand |sub)?(totals?|sum|average):?", values["name"].lower()):
+        raise ValueError(f"{values['name']!r} looks like a summary: remove the row, or rename it")
     form = _SHAPES if "input" in header else _NUMBERS
     if missing := [column for column in form if column not in values]:
         raise ValueError(f"{missing[0]} has no value; remove the row if it is not a layer")

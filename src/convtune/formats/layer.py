@@ -1,5 +1,6 @@
 """One convolution as a model states it. Every workload format is read into these."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +13,7 @@ from convtune.errors import InvalidProblem
 from convtune.problem import Problem, Shape
 
 _THIN = 8  # Fewer channels than this cannot fill a tensor core's tile.
+_MOST_ELEMENTS = 1 << 59  # PyTorch counts bytes in 63 bits.
 _MIRRORED = {"forward": "backward_input", "backward_input": "forward"}
 
 
@@ -97,7 +99,10 @@ class Layer:
             raise InvalidProblem(
                 f"output_padding={layer.output_padding} is for transposed convolutions only"
             )
-        layer.problem("cpu")
+        if (elements := max(map(math.prod, layer.problem("cpu").shapes))) > _MOST_ELEMENTS:
+            raise InvalidProblem(
+                f"a tensor can have at most {_MOST_ELEMENTS:.1e} elements, got {elements:.1e}"
+            )
         return layer
 
     def problem(self, device: torch.device | str | None = None) -> Problem:

@@ -1,0 +1,47 @@
+"""The command line. Each command is the module of its name, with `execute(options) -> int`."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from convtune.cli import status
+from convtune.cli.parser import UsageError, build_parser
+from convtune.cli.words import printable
+from convtune.errors import ConvtuneError, InvalidProblem, InvalidSetting, InvalidWorkload
+from convtune.notices import say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        code = _dispatch(argv)
+        if not sys.stdout.closed:
+            sys.stdout.flush()
+    except (UsageError, InvalidProblem, InvalidSetting, InvalidWorkload) as error:
+        say(printable(str(error)))
+        return status.BAD_INPUT
+    except ConvtuneError as error:
+        say(str(error))
+        return status.FAILED
+    except KeyboardInterrupt:
+        say("interrupted")
+        return status.INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes again at exit, and would complain about the same pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return status.PIPE_CLOSED
+    return code
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
+    parser = build_parser()
+    try:
+        options = parser.parse_args(argv)
+    except SystemExit:  # After --help or --version.
+        return status.OK
+    if options.command is None:
+        parser.print_help()
+        return status.OK
+    # Imported only now, so that help and usage errors do not wait for PyTorch.
+    code: int = importlib.import_module(f"convtune.cli.{options.command}").execute(options)
+    return code

@@ -1,0 +1,98 @@
+"""Works through a workload's entries: shows progress, and survives failures and Ctrl-C."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column
+
+from convtune.cli import status
+from convtune.cli.labels import label, record
+from convtune.cli.words import counted, printable
+from convtune.errors import ConvtuneError, summary
+from convtune.formats.selection import Entry
+from convtune.notices import say
+
+Result = TypeVar("Result")
+
+# PyTorch reports a lack of memory, on any device, as a RuntimeError.
+PROBLEM_FAILURES = (ConvtuneError, RuntimeError, MemoryError)
+
+
+@dataclass
+class Batch(Generic[Result]):
+    total: int
+    done: list[tuple[Entry, Result]] = field(default_factory=list)
+    failed: list[tuple[Entry, str]] = field(default_factory=list)
+    interrupted: bool = False
+
+    @property
+    def exit_code(self) -> int:
+        if self.interrupted:
+            return status.INTERRUPTED
+        return status.FAILED if self.failed else status.OK
+
+    def mishaps_json(self) -> dict[str, Any]:
+        failures = [record(entry) | {"failure": reason} for entry, reason in self.failed]
+        return {"failures": failures, "interrupted": self.interrupted}
+
+    def mishap_lines(self) -> list[str]:
+        lines = [f"Failed: {label(e)}: {' '.join(reason.split())}" for e, reason in self.failed]
+        if self.interrupted:
+            finished = len(self.done) + len(self.failed)
+            lines.append(f"Interrupted after {finished} of {counted(self.total, 'problem')}.")
+        return lines
+
+
+def reason_for(error: BaseException) -> str:
+    return str(error) if isinstance(error, ConvtuneError) else summary(error)
+
+
+def work_through(
+    entries: Sequence[Entry], job: Callable[[Entry], Result], describe: Callable[[Result], str]
+) -> Batch[Result]:
+    batch: Batch[Result] = Batch(len(entries))
+    try:
+        with _progress_bar(len(entries)) as show:
+            for index, entry in enumerate(entries):
+                name = printable(label(entry))
+                if show:
+                    show(index, name)
+                try:
+                    result = job(entry)
+                except PROBLEM_FAILURES as error:
+                    batch.failed.append((entry, reason_for(error)))
+                    say(f"[{index + 1}/{batch.total}] {name}: failed: {summary(error)}")
+                    continue
+                batch.done.append((entry, result))
+                if not show:
+                    say(f"[{index + 1}/{batch.total}] {name}: {describe(result)}")
+    except KeyboardInterrupt:
+        batch.interrupted = True
+    return batch
+
+
+@contextlib.contextmanager
+def _progress_bar(total: int) -> Iterator[Callable[[int, str], None] | None]:
+    """None unless standard error is a terminal."""
+    console = Console(stderr=True)
+    if not console.is_interactive:
+        yield None
+        return
+    name_column = Column(no_wrap=True, overflow="ellipsis", ratio=1)
+    with progress.Progress(
+        progress.BarColumn(bar_width=20),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False, table_column=name_column),
+        console=console,
+        expand=True,
+        transient=True,
+        redirect_stdout=False,
+        auto_refresh=False,  # A thread that redraws would disturb the timings.
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda done, name: bar.update(task, completed=done, description=name, refresh=True)

@@ -1,0 +1,37 @@
+"""Numbers and names, as text for people."""
+
+import math
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def figure(value: float) -> str:
+    """At least three significant digits, and never an exponent."""
+    if not math.isfinite(value) or value <= 0:
+        return f"{value:.0f}"
+    return f"{value:.{max(2 - math.floor(math.log10(value)), 0)}f}"
+
+
+def duration(seconds: float) -> str:
+    for unit, length in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= length:
+            return f"{figure(seconds / length)} {unit}"
+    return f"{figure(seconds * 1e6)} us"
+
+
+def size(count: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if count >> shift:
+            return f"{figure(count / (1 << shift))} {unit}"
+    return f"{count} B" if count else "0"
+
+
+def ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
