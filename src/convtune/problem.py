@@ -87,7 +87,7 @@ class Problem:
         put("input", arguments.whole_numbers("input", input, 1))
         put("weight", arguments.whole_numbers("weight", weight, 1))
         put("groups", arguments.whole_numbers("groups", [groups], 1)[0])
-        _check_channels(self.input, self.weight, self.groups)
+        check_channels(self.input, self.weight, self.groups)
         put("stride", arguments.per_axis("stride", stride, self.rank))
         put("dilation", arguments.per_axis("dilation", dilation, self.rank))
         reach = arguments.filter_reach(self.weight[2:], self.dilation)
@@ -107,6 +107,19 @@ class Problem:
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def with_rank(self, rank: int) -> Self:
+        """The same work on the same memory, with leading spatial axes of size 1 up to this rank."""
+        ones = (1,) * (rank - self.rank)
+        if not ones:
+            return self
+        return self.replace(
+            input=(*self.input[:2], *ones, *self.input[2:]),
+            weight=(*self.weight[:2], *ones, *self.weight[2:]),
+            stride=ones + self.stride,
+            padding=((0, 0),) * len(ones) + self.padding,
+            dilation=ones + self.dilation,
+        )
 
     @property
     def rank(self) -> int:
@@ -188,7 +201,8 @@ def _as_lists(value: Any) -> Any:
     return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _check_channels(input: Shape, weight: Shape, groups: int) -> None:
+def check_channels(input: Shape, weight: Shape, groups: int) -> None:
+    arguments.whole_numbers("groups", [groups], 1)
     if not 3 <= len(input) <= 5 or len(weight) != len(input):
         raise InvalidProblem(
             "input and weight need the same number of axes, 3 to 5 (two, then 1 to 3 spatial "
@@ -206,13 +220,17 @@ def _check_channels(input: Shape, weight: Shape, groups: int) -> None:
         )
 
 
-def _canonical_padding(index: int, axis: Axis) -> tuple[int, int]:
-    """High padding that no window reaches changes nothing: prefer even padding, else the least."""
+def check_fit(index: int, axis: Axis) -> None:
     if axis.outputs < 1:
         raise InvalidProblem(
             f"the filter must fit inside the padded input: on spatial axis {index} it spans "
             f"{axis.reach}, but the input is {axis.size} + {axis.low} + {axis.high} long"
         )
+
+
+def _canonical_padding(index: int, axis: Axis) -> tuple[int, int]:
+    """High padding that no window reaches changes nothing: prefer even padding, else the least."""
+    check_fit(index, axis)
     if axis._replace(high=axis.low).outputs == axis.outputs:
         return axis.low, axis.low
     return axis.low, max((axis.outputs - 1) * axis.stride + axis.reach - axis.size - axis.low, 0)

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -56,6 +56,12 @@ class Settings:
                     values[name] = value
                     break
         return cls(**values)
+
+    def updated(self, **arguments: object) -> Self:
+        if not (given := {name: v for name, v in arguments.items() if v is not None}):
+            return self
+        parsed = self.of(**given)
+        return replace(self, **{name: getattr(parsed, name) for name in given})
 
 
 def _read(variable: str) -> str | None:

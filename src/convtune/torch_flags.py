@@ -18,10 +18,16 @@ def matmul_precision(device: torch.device) -> str:
     return str(torch._C._get_fp32_precision_getter(backend, "matmul")).replace("none", "ieee")
 
 
+def cpu_conv_is_exact() -> bool:
+    """False once the user has let oneDNN round float32 operands."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "conv") in ("none", "ieee")
+
+
 def snapshot() -> tuple[object, ...]:
     """Everything that, once changed, calls for another decision or other result strides."""
     return (
         conv_allows_tf32(),
+        cpu_conv_is_exact(),
         wants_determinism(),
         torch._C._get_cudnn_enabled(),
         torch._C._get_mkldnn_enabled(),

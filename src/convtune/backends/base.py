@@ -55,10 +55,11 @@ class Algorithm(ABC):
     name: str
     version: str = ""  # Changes when stored decisions about this algorithm stop holding.
     built_in: ClassVar[bool] = True
+    compiles: ClassVar[bool] = False  # Whether `prepare` may take as long as a compiler does.
 
     @abstractmethod
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
-        """What is worth trying, the most promising first. Cheap: nothing is compiled."""
+        """What is worth trying, the most promising first. Nothing is compiled for this."""
 
     @abstractmethod
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:

@@ -126,7 +126,7 @@ class _OtherLayoutPlan(Plan):
         layout: Layout = "channels_last" if problem.layout == "channels_first" else "channels_first"
         self._other = problem.replace(layout=layout)
         if problem.rank == 1:  # PyTorch has channels-last kernels from 2-D up.
-            self._other = as_2d(self._other)
+            self._other = self._other.with_rank(2)
         self._inner = stock_plan(self._other)
         # On a GPU, PyTorch's own workspace comes on top of the copies, and can be measured.
         self.workspace_bytes = None if problem.device.type == "cuda" else problem.bytes_moved
@@ -140,14 +140,3 @@ class _OtherLayoutPlan(Plan):
         done = self._inner.run(Operands(a, b, other.empty(out_shape), operands.bias))
         operands.out.copy_(done.out.view(operands.out.shape))
         return operands._replace(bias=done.bias)
-
-
-def as_2d(problem: Problem) -> Problem:
-    """A 1-D problem as one of height 1, on the same memory."""
-    return problem.replace(
-        input=(*problem.input[:2], 1, problem.input[2]),
-        weight=(*problem.weight[:2], 1, problem.weight[2]),
-        stride=(1, *problem.stride),
-        padding=(0, *problem.padding),
-        dilation=(1, *problem.dilation),
-    )

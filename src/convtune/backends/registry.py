@@ -1,13 +1,28 @@
 """Every algorithm, in the order in which the tuner tries them."""
 
 from convtune.backends.base import Algorithm
+from convtune.backends.cudnn import classic
+from convtune.backends.cudnn.engines import CompiledEngines, Engines, FallbackEngines
+from convtune.backends.portable.direct import Direct
+from convtune.backends.portable.fft import Fft, TiledFft
+from convtune.backends.portable.im2col import Im2col
+from convtune.backends.portable.winograd import Winograd
 from convtune.backends.pytorch import PyTorch, PyTorchOtherLayout
 from convtune.errors import Unsupported
 
 # The first one is the default, and the tuner compares the others' whole output with its output.
 BUILT_IN: tuple[Algorithm, ...] = (
     PyTorch(),
+    Engines(),
+    FallbackEngines(),
+    *map(classic.Classic, classic.NAMES),
+    CompiledEngines(),
     PyTorchOtherLayout(),
+    Im2col(),
+    Fft(),
+    TiledFft(),
+    Winograd(),
+    Direct(),
 )
 DEFAULT = BUILT_IN[0]
 

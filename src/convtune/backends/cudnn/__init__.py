@@ -1,0 +1,1 @@
+"""cuDNN, through ctypes, on the library that PyTorch loads."""

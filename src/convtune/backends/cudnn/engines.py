@@ -1,0 +1,145 @@
+"""cuDNN's engines: what its heuristics suggest, then a search around the best ones' knobs.
+
+A configuration is {"engine": index, "k<knob>": value, ...}, numbered as cuDNN numbers them.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import torch
+
+from convtune.backends.base import Algorithm, Declined, Limits, Plan
+from convtune.backends.cudnn import descriptors, library
+from convtune.backends.cudnn.graph import Choice, Engine, Graph, Heuristic, Note
+from convtune.backends.program_plan import ProgramPlan
+from convtune.decision import Config
+from convtune.errors import LibraryError
+from convtune.launch import driver
+from convtune.problem import Problem
+
+_NONFUSED_WINOGRAD = {Note.WINOGRAD_TILE_4, Note.WINOGRAD_TILE_6, Note.WINOGRAD_TILE_13}
+_REFINED_ENGINES = 2
+
+
+class Engines(Algorithm):
+    """Precompiled engines from the heuristic lists."""
+
+    name = "cudnn"
+    _lists: ClassVar[tuple[Heuristic, ...]] = (Heuristic.A, Heuristic.B)
+
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        if declined := library.unavailable(problem):
+            return declined
+        try:
+            with torch.cuda.device(problem.device):
+                graph = _graph(problem)
+                ranks = itertools.zip_longest(*(graph.suggestions(mode) for mode in self._lists))
+                choices = dict.fromkeys(choice for rank in ranks for choice in rank if choice)
+                allowed = [
+                    c
+                    for c in choices
+                    if not self._objection(graph.engine(c.engine), problem, limits)
+                ]
+        except LibraryError as error:
+            return Declined(f"cuDNN does not take this problem: {error}")
+        return [_as_config(choice) for choice in allowed] or Declined(
+            "cuDNN suggests no such engine"
+        )
+
+    def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
+        if declined := library.unavailable(problem):
+            return declined
+        if (choice := _as_choice(config)) is None:
+            return Declined(f"a configuration is an engine and its knobs, got {dict(config)}")
+        try:
+            with torch.cuda.device(problem.device):
+                graph = _graph(problem)
+                if objection := self._objection(graph.engine(choice.engine), problem, limits):
+                    return Declined(objection)
+                plan = graph.plan(choice)
+        except LibraryError as error:
+            return Declined(f"cuDNN has no such plan: {error}")
+        workspace = plan.number(descriptors.PLAN_WORKSPACE)
+        return ProgramPlan(problem, graph.calls(plan), workspace, owns=plan)
+
+    def refine(
+        self, problem: Problem, ranked: Sequence[Config], limits: Limits
+    ) -> Sequence[Config]:
+        """Turns one knob at a time, on the best configuration of each of the best engines."""
+        leaders: dict[int, Choice] = {}
+        for choice in filter(None, map(_as_choice, ranked)):
+            leaders.setdefault(choice.engine, choice)
+        with torch.cuda.device(problem.device):
+            graph = _graph(problem)
+            turned = [
+                _neighbours(choice, graph.engine(choice.engine))
+                for choice in list(leaders.values())[:_REFINED_ENGINES]
+            ]
+            return [_as_config(c) for rank in itertools.zip_longest(*turned) for c in rank if c]
+
+    def _objection(self, engine: Engine, problem: Problem, limits: Limits) -> str | None:
+        strict_float32 = problem.dtype == torch.float32 and not problem.tf32
+        rules = {
+            "belongs to another cuDNN algorithm": engine.compiles != self.compiles,
+            "rounds its inputs to a narrower type": Note.DOWN_CONVERTS_INPUTS in engine.notes,
+            "uses TF32, which is off": strict_float32 and Note.TENSOR_CORE in engine.notes,
+            "is not deterministic": limits.deterministic and Note.NONDETERMINISTIC in engine.notes,
+            "is non-fused Winograd, which is off": (
+                not limits.winograd_nonfused and bool(_NONFUSED_WINOGRAD & engine.notes)
+            ),
+        }
+        return next((f"the engine {rule}" for rule, broken in rules.items() if broken), None)
+
+
+class FallbackEngines(Engines):
+    """General engines, which take what the heuristic lists have nothing for."""
+
+    name = "cudnn_fallback"
+    _lists = (Heuristic.FALLBACK,)
+
+
+class CompiledEngines(Engines):
+    """Engines that generate and compile a kernel for the problem."""
+
+    name = "cudnn_compiled"
+    compiles = True
+    _lists = (Heuristic.A, Heuristic.B, Heuristic.FALLBACK)
+
+
+def _graph(problem: Problem) -> Graph:
+    driver.bind_context(problem.device.index)
+    return _cached_graph(problem)
+
+
+@functools.lru_cache(maxsize=8)
+def _cached_graph(problem: Problem) -> Graph:
+    return Graph(problem.with_rank(2))
+
+
+def _as_config(choice: Choice) -> Config:
+    return {"engine": choice.engine} | {f"k{knob}": value for knob, value in choice.knobs}
+
+
+def _as_choice(config: Config) -> Choice | None:
+    """cuDNN itself checks engine and knobs against its ranges, when it makes the plan."""
+    knobs = {name: value for name, value in config.items() if name != "engine"}
+    if "engine" not in config or not all(re.fullmatch(r"k\d{1,3}", name) for name in knobs):
+        return None
+    if not all(abs(value) < 2**31 for value in config.values()):
+        return None
+    return Choice(config["engine"], tuple(sorted((int(k[1:]), v) for k, v in knobs.items())))
+
+
+def _neighbours(choice: Choice, engine: Engine) -> Iterator[Choice]:
+    """Nearest values first, taking the knobs in turn."""
+    current = dict(choice.knobs)
+    turns = []
+    for knob, allowed in engine.knobs.items():
+        value = current.get(knob, allowed.start)
+        others = sorted((v for v in allowed[:128] if v != value), key=lambda v: abs(v - value))
+        turns.append([current | {knob: other} for other in others])
+    for rank in itertools.zip_longest(*turns):
+        yield from (Choice(choice.engine, tuple(sorted(k.items()))) for k in rank if k)

@@ -1,0 +1,177 @@
+"""One problem as a cuDNN operation graph: its engines, their knobs, and plans."""
+
+import enum
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from convtune.backends.cudnn import descriptors as d
+from convtune.backends.cudnn import library as cudnn
+from convtune.backends.cudnn.descriptors import Attribute, Descriptor, Kind, Type
+from convtune.errors import LibraryError
+from convtune.launch.program import Argument, Call, Pointer, Result, Slot
+from convtune.layouts import MAX_ALIGNMENT
+from convtune.problem import Problem, Shape
+
+_OPERAND_SLOTS = (Slot.A, Slot.B, Slot.OUT)  # Their numbers double as the tensors' ids.
+_MOST_KNOBS = 24
+_MOST_NOTES = 32
+_RUNTIME_COMPILATION = 0
+
+# The descriptor's kind, its first attribute (alpha; beta and the convolution follow), and the
+# attributes of a, b and out.
+_OPERATIONS = {
+    "forward": (Kind.FORWARD, 700, (704, 703, 705)),
+    "backward_input": (Kind.BACKWARD_DATA, 706, (711, 709, 710)),
+    "backward_filter": (Kind.BACKWARD_FILTER, 712, (716, 717, 715)),
+}
+
+
+class Heuristic(enum.IntEnum):
+    A = 3
+    B = 1
+    FALLBACK = 2
+
+
+class Note(enum.IntEnum):
+    TENSOR_CORE = 0
+    DOWN_CONVERTS_INPUTS = 1
+    REDUCED_PRECISION_REDUCTION = 2
+    NONDETERMINISTIC = 4
+    WINOGRAD_TILE_4 = 6
+    WINOGRAD_TILE_6 = 7
+    WINOGRAD_TILE_13 = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    engine: int
+    knobs: tuple[tuple[int, int], ...]  # (knob, value), sorted.
+
+
+@dataclass(frozen=True)
+class Engine:
+    descriptor: Descriptor
+    notes: frozenset[int]
+    compiles: bool
+
+    @functools.cached_property
+    def knobs(self) -> Mapping[int, range]:
+        infos = self.descriptor.children(d.ENGINE_KNOBS, Kind.KNOB_INFO, _MOST_KNOBS)
+        return {
+            info.number(d.INFO_KNOB): range(
+                info.number(d.INFO_MINIMUM),
+                info.number(d.INFO_MAXIMUM) + 1,
+                max(info.number(d.INFO_STEP), 1),
+            )
+            for info in infos
+        }
+
+
+class Graph:
+    def __init__(self, problem: Problem) -> None:
+        self._device = problem.device
+        self._handle = cudnn.handle(problem.device)
+        attributes = {d.GRAPH_HANDLE: self._handle, d.GRAPH_OPERATIONS: operation_of(problem)}
+        self._graph = Descriptor(Kind.GRAPH, attributes)
+        self._engines: dict[int, Engine] = {}
+        self._suggestions: dict[Heuristic, list[Choice]] = {}
+
+    def engine(self, index: int) -> Engine:
+        if index not in self._engines:
+            engine = Descriptor(Kind.ENGINE, {d.ENGINE_GRAPH: self._graph, d.ENGINE_INDEX: index})
+            notes = frozenset(engine.numbers(d.ENGINE_NUMERICAL_NOTES, _MOST_NOTES))
+            behavior = engine.numbers(d.ENGINE_BEHAVIOR_NOTES, _MOST_NOTES)
+            self._engines[index] = Engine(engine, notes, _RUNTIME_COMPILATION in behavior)
+        return self._engines[index]
+
+    def suggestions(self, mode: Heuristic) -> list[Choice]:
+        """Best first. A mode that has nothing for this problem gives an empty list."""
+        if mode not in self._suggestions:
+            try:
+                attributes = {d.HEURISTICS_GRAPH: self._graph, d.HEURISTICS_MODE: mode}
+                heuristics = Descriptor(Kind.HEURISTICS, attributes)
+                count = heuristics.count(d.HEURISTICS_RESULTS)
+                configs = heuristics.children(d.HEURISTICS_RESULTS, Kind.ENGINE_CONFIG, count)
+            except LibraryError:
+                configs = []
+            blanks = [Descriptor(Kind.KNOB_CHOICE) for _ in range(_MOST_KNOBS)]
+            self._suggestions[mode] = [_read_choice(config, blanks) for config in configs]
+        return self._suggestions[mode]
+
+    def plan(self, choice: Choice) -> Descriptor:
+        knobs = [
+            Descriptor(Kind.KNOB_CHOICE, {d.CHOICE_KNOB: knob, d.CHOICE_VALUE: value})
+            for knob, value in choice.knobs
+        ]
+        engine = self.engine(choice.engine).descriptor
+        config = Descriptor(Kind.ENGINE_CONFIG, {d.CONFIG_ENGINE: engine, d.CONFIG_KNOBS: knobs})
+        return Descriptor(Kind.PLAN, {d.PLAN_HANDLE: self._handle, d.PLAN_CONFIG: config})
+
+    def calls(self, plan: Descriptor) -> list[Call]:
+        """A variant pack cannot be changed once it is finalised, so each run makes its own."""
+        library = cudnn.library()
+        created = Pointer([0])
+        pack = Result(created)
+
+        def put(attribute: Attribute, values: list[Argument]) -> Call:
+            arguments = [pack, *map(int, attribute), len(values), Pointer(values)]
+            return Call(library.cudnnBackendSetAttribute, arguments)
+
+        return [
+            cudnn.set_stream_call(self._device),
+            Call(library.cudnnBackendCreateDescriptor, [int(Kind.VARIANT_PACK), created]),
+            put(d.PACK_IDS, [int(slot) for slot in _OPERAND_SLOTS]),
+            put(d.PACK_ADDRESSES, [*_OPERAND_SLOTS]),
+            put(d.PACK_WORKSPACE, [Slot.WORKSPACE]),
+            Call(library.cudnnBackendFinalize, [pack]),
+            Call(library.cudnnBackendExecute, [self._handle, plan.pointer.value or 0, pack]),
+            Call(library.cudnnBackendDestroyDescriptor, [pack]),
+        ]
+
+
+def operation_of(problem: Problem) -> Descriptor:
+    """Groups need no attribute: cuDNN infers them from the channel counts."""
+    kind, alpha, operand_attributes = _OPERATIONS[problem.direction]
+    scalar = Type.DOUBLE if problem.dtype == torch.float64 else Type.FLOAT
+    convolution = {
+        d.CONVOLUTION_COMPUTE_TYPE: cudnn.compute_type(problem),
+        d.CONVOLUTION_MODE: cudnn.CROSS_CORRELATION,
+        d.CONVOLUTION_RANK: problem.rank,
+        d.CONVOLUTION_LOW_PADDING: [low for low, _ in problem.padding],
+        d.CONVOLUTION_HIGH_PADDING: [high for _, high in problem.padding],
+        d.CONVOLUTION_DILATIONS: problem.dilation,
+        d.CONVOLUTION_STRIDES: problem.stride,
+    }
+    attributes: dict[Attribute, object] = {
+        Attribute(alpha, scalar): 1.0,
+        Attribute(alpha + 1, scalar): 0.0,
+        Attribute(alpha + 2, Type.DESCRIPTOR): Descriptor(Kind.CONVOLUTION, convolution),
+    }
+    alignments = (*problem.alignment, MAX_ALIGNMENT)
+    for number, *operand in zip(
+        operand_attributes, _OPERAND_SLOTS, problem.shapes, alignments, strict=True
+    ):
+        attributes[Attribute(number, Type.DESCRIPTOR)] = _tensor(problem, *operand)
+    return Descriptor(kind, attributes)
+
+
+def _tensor(problem: Problem, slot: Slot, shape: Shape, alignment: int) -> Descriptor:
+    attributes = {
+        d.TENSOR_DATA_TYPE: cudnn.DATA_TYPES[problem.dtype],
+        d.TENSOR_SIZES: shape,
+        d.TENSOR_STRIDES: cudnn.strides_of(problem, shape),
+        d.TENSOR_ID: int(slot),
+        d.TENSOR_ALIGNMENT: alignment,
+    }
+    return Descriptor(Kind.TENSOR, attributes)
+
+
+def _read_choice(config: Descriptor, blanks: list[Descriptor]) -> Choice:
+    (engine,) = config.children(d.CONFIG_ENGINE, Kind.ENGINE, 1)
+    chosen = config.fill(d.CONFIG_KNOBS, blanks)
+    blanks[: len(chosen)] = [Descriptor(Kind.KNOB_CHOICE) for _ in chosen]
+    knobs = sorted((knob.number(d.CHOICE_KNOB), knob.number(d.CHOICE_VALUE)) for knob in chosen)
+    return Choice(engine.number(d.ENGINE_INDEX), tuple(knobs))

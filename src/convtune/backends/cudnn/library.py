@@ -1,0 +1,76 @@
+"""The library, its handles, and what both of its interfaces need to know about a problem."""
+
+import ctypes
+import functools
+import threading
+from typing import Any
+
+import torch
+
+from convtune.backends.base import Declined
+from convtune.errors import LibraryError
+from convtune.launch import driver
+from convtune.launch.libraries import load_library
+from convtune.launch.program import Call, Slot
+from convtune.layouts import dense_strides
+from convtune.problem import Problem, Shape
+
+CROSS_CORRELATION = 1
+DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 9}
+
+_MAJOR_VERSION = 9
+_handle_lock = threading.Lock()
+_handles: dict[int, int] = {}
+
+
+def library() -> ctypes.CDLL:
+    return load_library("cudnn", _MAJOR_VERSION)
+
+
+def checked(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), name)(*arguments):
+        describe = library().cudnnGetErrorString
+        describe.restype = ctypes.c_char_p
+        raise LibraryError(describe(status).decode())
+
+
+@functools.cache
+def _version() -> int:
+    return int(torch.backends.cudnn.version() or 0)
+
+
+def unavailable(problem: Problem) -> Declined | None:
+    if problem.device.type != "cuda" or torch.version.cuda is None:
+        return Declined("needs an NVIDIA GPU")
+    if _version() // 10000 != _MAJOR_VERSION:
+        return Declined(f"needs cuDNN {_MAJOR_VERSION}, and PyTorch has version {_version()}")
+    return None
+
+
+def handle(device: torch.device) -> int:
+    """convtune's own handle for the device: PyTorch's must stay on PyTorch's streams."""
+    with _handle_lock:
+        if device.index not in _handles:
+            created = ctypes.c_void_p()
+            with torch.cuda.device(device):
+                driver.bind_context(device.index)
+                checked("cudnnCreate", ctypes.byref(created))
+            _handles[device.index] = created.value or 0
+        return _handles[device.index]
+
+
+def set_stream_call(device: torch.device) -> Call:
+    return Call(library().cudnnSetStream, [handle(device), Slot.STREAM])
+
+
+def compute_type(problem: Problem) -> int:
+    return DATA_TYPES[torch.promote_types(problem.dtype, torch.float32)]
+
+
+def is_channels_last(problem: Problem) -> bool:
+    # Where the layouts coincide, channels-last spares cuDNN its transposes.
+    return problem.layout == "channels_last" or not problem.layout_matters
+
+
+def strides_of(problem: Problem, shape: Shape) -> Shape:
+    return dense_strides(shape, "channels_last" if is_channels_last(problem) else "channels_first")

@@ -1,0 +1,55 @@
+"""A plan that is nothing but C calls, so that the native launcher can run it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from convtune.backends.base import Operands, Plan, finish_bias
+from convtune.launch import driver
+from convtune.launch.execute import execute
+from convtune.launch.program import Call, Program
+from convtune.problem import Problem
+
+
+class ProgramPlan(Plan):
+    needs_python = False
+    workspace_bytes: int
+
+    def __init__(
+        self,
+        problem: Problem,
+        calls: Sequence[Call],
+        workspace_bytes: int = 0,
+        fuses_bias: bool = False,
+        owns: object = None,
+    ) -> None:
+        """`owns` keeps alive whatever the calls point to."""
+        on_gpu = problem.device.type == "cuda"
+        opening = [driver.bind_context_call(problem.device.index)] if on_gpu else []
+        self.problem = problem
+        self.program = Program([*opening, *calls])
+        self.workspace_bytes = workspace_bytes
+        self.fuses_bias = fuses_bias
+        self._owns = owns
+
+    def run(self, operands: Operands) -> Operands:
+        workspace = self._workspace()
+        execute(self.program, self.problem.device, _addresses(*operands, workspace))
+        if not self.fuses_bias:
+            finish_bias(self.problem, operands)
+        return operands
+
+    def capture_failure(self, operands: Operands) -> str | None:
+        if self.problem.device.type != "cuda":
+            return None
+        addresses = _addresses(*operands, self._workspace())
+        return driver.capture_failure(self.program, self.problem.device.index, addresses)
+
+    def _workspace(self) -> torch.Tensor | None:
+        if not self.workspace_bytes:
+            return None
+        return torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.problem.device)
+
+
+def _addresses(*tensors: torch.Tensor | None) -> list[int]:
+    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]

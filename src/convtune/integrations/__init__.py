@@ -1,0 +1,1 @@
+"""Front ends: each turns a framework's calls into Problems."""

@@ -1,0 +1,1 @@
+"""Stands in for aten::convolution and aten::convolution_backward."""

@@ -1,0 +1,128 @@
+"""Puts convtune in front of PyTorch's convolution kernels, and takes it away again."""
+
+import contextlib
+import ctypes
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from convtune.integrations.torch import kernels
+from convtune.launch import native
+from convtune.runtime import state
+from convtune.settings import Settings
+
+_lock = threading.RLock()
+_installed: tuple[ctypes.CDLL | None, Callable[[], object]] | None = None  # And how to undo it.
+
+
+def enable(**settings: object) -> None:
+    """Tunes every PyTorch convolution from here on, forward and backward, in all threads."""
+    _switch_to(Settings.of(**settings))
+
+
+def disable() -> None:
+    """Gives the convolutions back to PyTorch."""
+    _switch_to(None)
+
+
+def is_enabled() -> bool:
+    return _installed is not None
+
+
+@contextlib.contextmanager
+def enabled(**settings: object) -> Iterator[None]:
+    """Like enable(), until the block ends; then whatever held before holds again."""
+    before = state.enabled_settings()
+    _switch_to(state.current_settings(**settings))
+    try:
+        yield
+    finally:
+        _switch_to(before)
+
+
+def _switch_to(settings: Settings | None) -> None:
+    global _installed
+    active = settings is not None and settings.mode != "off"
+    launcher = native.for_settings(settings) if settings and active else None
+    with _lock:
+        if _installed is not None and not (active and _installed[0] is launcher):
+            _installed[1]()
+            _installed = None
+        state.set_enabled(settings)
+        if active and _installed is None:
+            _installed = launcher, _install_native(launcher) if launcher else _install_python()
+
+
+def _install_python() -> Callable[[], object]:
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("CPU", "CUDA"):
+        library.impl("convolution", _convolution, key)
+        library.impl("convolution_backward", _convolution_backward, key)
+    return library._destroy
+
+
+def _install_native(launcher: ctypes.CDLL) -> Callable[[], object]:
+    current_stream = None
+    if torch.version.cuda is not None:
+        torch_cuda = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
+        current_stream = torch_cuda.aoti_torch_get_current_cuda_stream
+    launcher.convtune_install(current_stream)
+    return launcher.convtune_uninstall
+
+
+def _forget_native_routes() -> None:
+    if (launcher := native.loaded()) is not None:
+        launcher.convtune_forget_routes()
+
+
+def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps torch.compile out of a kernel, without paying a second or two to import it."""
+    shielded = torch._disable_dynamo(kernel)
+
+    def run(*arguments: Any) -> Any:
+        return (shielded if "torch._dynamo" in sys.modules else kernel)(*arguments)
+
+    return run
+
+
+@_untraced
+def _convolution(*arguments: Any) -> torch.Tensor:
+    return kernels.convolution(*arguments)[0]
+
+
+@_untraced
+def _convolution_backward(*arguments: Any) -> tuple[Any, ...]:
+    return tuple(kernels.convolution_backward(*arguments)[0])
+
+
+@_untraced
+def _serve_convolution(*arguments: Any) -> tuple[Any, ...]:
+    out, route = kernels.convolution(*arguments)
+    return out, route and route.encoded()
+
+
+@_untraced
+def _serve_convolution_backward(*arguments: Any) -> tuple[Any, ...]:
+    gradients, route = kernels.convolution_backward(*arguments)
+    return *gradients, route and route.encoded()
+
+
+# How the native launcher reaches Python. The last result is the route.
+_WINDOW = (
+    "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
+)
+_ours = torch.library.Library("convtune", "FRAGMENT")
+_ours.define(
+    f"serve_convolution(Tensor input, Tensor weight, Tensor? bias, {_WINDOW}) -> (Tensor, Tensor?)"
+)
+_ours.define(
+    "serve_convolution_backward(Tensor grad_output, Tensor input, Tensor weight, "
+    f"int[]? bias_sizes, {_WINDOW}, bool[3] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
+)
+_ours.impl("serve_convolution", _serve_convolution, "CompositeExplicitAutograd")
+_ours.impl("serve_convolution_backward", _serve_convolution_backward, "CompositeExplicitAutograd")
+state.on_change(_forget_native_routes)

@@ -1,0 +1,119 @@
+"""convtune::convolve: any direction of any Problem as one differentiable operator.
+
+The three directions are each other's derivatives, so gradients of every order are tuned too.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from convtune import torch_flags
+from convtune.backends.base import Operands
+from convtune.errors import Unsupported
+from convtune.layouts import alignment_of, dense_strides, in_layout
+from convtune.problem import Problem
+from convtune.runtime import decisions, serving, state
+from convtune.settings import Settings
+
+_MOST_SERVED = 1 << 12
+_served: dict[tuple[object, ...], serving.Served] = {}
+state.on_change(_served.clear)
+
+# For each direction, how to get the gradients of a and b: a direction, and its two operands.
+_DERIVATIVES = {
+    "forward": (("backward_input", "gradient", "b"), ("backward_filter", "a", "gradient")),
+    "backward_input": (("forward", "gradient", "b"), ("backward_filter", "gradient", "a")),
+    "backward_filter": (("backward_input", "b", "gradient"), ("forward", "a", "gradient")),
+}
+
+
+@torch.library.custom_op("convtune::convolve", mutates_args=())
+def convolve(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None,
+    direction: str,
+    out_shape: Sequence[int],
+    stride: Sequence[int],
+    low: Sequence[int],
+    high: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    channels_last: bool,
+    algorithm: str | None,
+    insist: bool,
+) -> torch.Tensor:
+    """Unless `insist`, the default stands in for an algorithm that lacks this direction."""
+    layout: Any = "channels_last" if channels_last else "channels_first"
+    a, b = in_layout(a, layout), in_layout(b, layout)
+    problem = Problem(
+        out_shape if direction == "backward_input" else a.shape,
+        out_shape if direction == "backward_filter" else b.shape,
+        stride,
+        list(zip(low, high, strict=True)),
+        dilation,
+        groups,
+        direction,
+        a.dtype,
+        layout,
+        a.device,
+        bias is not None,
+        alignment=(alignment_of(a), alignment_of(b)),
+    )
+    out = a.new_empty_strided(out_shape, dense_strides(out_shape, layout))
+    served = _serve(problem, state.current_settings(), algorithm, insist)
+    done = served.run(Operands(a, b, out, None if bias is None else bias.contiguous()))
+    return in_layout(done.out, layout)
+
+
+def _serve(
+    problem: Problem, settings: Settings, algorithm: str | None, insist: bool
+) -> serving.Served:
+    key = (problem, settings, algorithm, insist, torch_flags.wants_determinism())
+    if (served := _served.get(key)) is not None:
+        return served
+    cannot_tune = decisions.is_inside_convtune() or torch_flags.is_capturing(problem.device)
+    if algorithm is None and cannot_tune:
+        return serving.serve_named(problem, "default", settings)
+    if algorithm is None:
+        served = serving.serve(problem, settings)
+    else:
+        try:
+            served = serving.serve_named(problem, algorithm, settings)
+        except Unsupported:
+            if insist:
+                raise
+            served = serving.serve_named(problem, "default", settings)
+    if len(_served) >= _MOST_SERVED:
+        _served.clear()
+    _served[key] = served
+    return served
+
+
+@convolve.register_fake
+def _(a: torch.Tensor, b: Any, bias: Any, direction: str, shape: Any, *rest: Any) -> torch.Tensor:
+    layout: Any = "channels_last" if rest[-3] else "channels_first"
+    return a.new_empty_strided(shape, dense_strides(shape, layout))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    a, b, _, ctx.direction, _, *ctx.window, _ = inputs
+    ctx.save_for_backward(a, b)
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    a, b = ctx.saved_tensors
+    named = {"a": a, "b": b, "gradient": gradient}
+    results: list[Any] = [None] * 13
+    for index, (direction, first, second) in enumerate(_DERIVATIVES[ctx.direction]):
+        if ctx.needs_input_grad[index]:
+            operands = (named[first], named[second], None)
+            shape = (a, b)[index].shape
+            results[index] = convolve(*operands, direction, shape, *ctx.window, False)
+    if ctx.needs_input_grad[2]:
+        results[2] = gradient.sum([0, *range(2, gradient.dim())])
+    return tuple(results)
+
+
+convolve.register_autograd(_backward, setup_context=_save)

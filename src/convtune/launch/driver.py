@@ -1,0 +1,72 @@
+"""The few calls that convtune makes into the CUDA driver."""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from convtune.errors import LibraryError
+from convtune.launch.execute import execute_on
+from convtune.launch.libraries import load_library
+from convtune.launch.program import Call, Program
+
+_NON_BLOCKING_STREAM = 1
+_THREAD_LOCAL_CAPTURE = 1
+
+_capture_lock = threading.Lock()
+
+
+def library() -> ctypes.CDLL:
+    return load_library("cuda", 1)
+
+
+def checked(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), name)(*arguments):
+        text = ctypes.c_char_p()
+        library().cuGetErrorName(status, ctypes.byref(text))
+        raise LibraryError(f"{name} failed with {(text.value or b'an unknown status').decode()}")
+
+
+@functools.cache
+def _context(device_index: int) -> int:
+    torch.cuda.init()
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    checked("cuDeviceGet", ctypes.byref(device), device_index)
+    checked("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+    return context.value or 0
+
+
+def bind_context(device_index: int) -> None:
+    """PyTorch binds a thread to its device lazily, and the driver needs it bound."""
+    checked("cuCtxSetCurrent", ctypes.c_void_p(_context(device_index)))
+
+
+def bind_context_call(device_index: int) -> Call:
+    return Call(library().cuCtxSetCurrent, [_context(device_index)])
+
+
+@functools.cache
+def _capture_stream(device_index: int) -> ctypes.c_void_p:
+    stream = ctypes.c_void_p()
+    checked("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING_STREAM)
+    return stream
+
+
+def capture_failure(program: Program, device_index: int, addresses: Sequence[int]) -> str | None:
+    """Records the program into a graph that is never run, out of PyTorch's sight."""
+    with _capture_lock, torch.cuda.device(device_index):
+        bind_context(device_index)
+        stream, graph = _capture_stream(device_index), ctypes.c_void_p()
+        try:
+            checked("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL_CAPTURE)
+            try:
+                execute_on(program, device_index, [*addresses, stream.value or 0])
+            finally:
+                checked("cuStreamEndCapture", stream, ctypes.byref(graph))
+                checked("cuGraphDestroy", graph)
+        except LibraryError as error:
+            return str(error)
+    return None

@@ -1,0 +1,39 @@
+"""Runs a Program on behalf of Python code."""
+
+import ctypes
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+
+from convtune.errors import LibraryError
+from convtune.launch import native
+from convtune.launch.program import Program
+
+# A cuDNN handle serves one thread at a time. The launcher has the same locks.
+_device_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
+
+
+def execute(program: Program, device: torch.device, addresses: Sequence[int]) -> None:
+    """On the device's current stream. `addresses` are those of a, b, out, bias and workspace."""
+    if device.type != "cuda":
+        execute_on(program, 0, [*addresses, 0])
+        return
+    with torch.cuda.device(device.index):
+        stream = torch._C._cuda_getCurrentRawStream(device.index)
+        execute_on(program, device.index, [*addresses, stream])
+
+
+def execute_on(program: Program, device_index: int, bases: Sequence[int]) -> None:
+    if (launcher := native.loaded()) is not None:
+        outcome = (ctypes.c_int64 * 2)()
+        words = (ctypes.c_int64 * len(bases))(*bases)
+        launcher.convtune_execute(program.encoded, device_index, words, outcome)
+        index, status = outcome
+    else:
+        with _device_locks[device_index]:
+            index, status = program.interpret(bases)
+    if status:
+        name = getattr(program.calls[index].function, "__name__", "a library call")
+        raise LibraryError(f"{name} failed with status {status}")

@@ -1,0 +1,119 @@
+"""Builds and loads launcher.cpp, the hot path.
+
+It uses PyTorch's C++ interface, which differs between releases, so it is compiled where it runs:
+once for each PyTorch installation, into the folder that PyTorch keeps for such extensions.
+"""
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+from convtune import notices
+from convtune.errors import LibraryError, summary
+from convtune.files import replacing
+from convtune.settings import Settings, user_cache_dir
+
+_SOURCE = Path(__file__).with_name("launcher.cpp")
+_TORCH = Path(torch.__file__).parent
+_BUILD_TIMEOUT_SECONDS = 600
+
+_lock = threading.Lock()
+_launcher: ctypes.CDLL | None = None
+_failure: str | None = None
+
+
+def loaded() -> ctypes.CDLL | None:
+    return _launcher
+
+
+def for_settings(settings: Settings) -> ctypes.CDLL | None:
+    """The launcher, if the settings want it and it can be had."""
+    if settings.launcher == "native":
+        return load(settings)
+    # On a CPU, Python's few microseconds hardly show beside the convolution's own time.
+    if settings.launcher == "python" or torch.version.cuda is None or not torch.cuda.device_count():
+        return None
+    try:
+        return load(settings)
+    except LibraryError as error:
+        notices.warn_once("launcher", f"{error}. Convolutions will be launched from Python.")
+        return None
+
+
+def load(settings: Settings) -> ctypes.CDLL:
+    global _launcher, _failure
+    with _lock:
+        if _launcher is None and _failure is None:
+            try:
+                _launcher = _open(_find_or_build(settings))
+            except (OSError, subprocess.SubprocessError, LibraryError) as error:
+                _failure = f"convtune's native launcher is not available: {summary(error)}"
+        if _launcher is None:
+            raise LibraryError(_failure)
+        return _launcher
+
+
+def _find_or_build(settings: Settings) -> Path:
+    if sys.platform != "linux":
+        raise LibraryError(f"it is built on Linux only, and this is {sys.platform}")
+    identity = (torch.__version__, torch.version.git_version, platform.machine(), _flags())
+    digest = hashlib.sha256(_SOURCE.read_bytes() + repr(identity).encode()).hexdigest()[:16]
+    extensions = os.environ.get("TORCH_EXTENSIONS_DIR")
+    shared = Path(extensions) if extensions else user_cache_dir().with_name("torch_extensions")
+    places = [
+        folder / f"launcher-{digest}.so" for folder in (shared / "convtune", settings.cache_dir)
+    ]
+    for path in places:
+        if os.access(path, os.R_OK):
+            return path
+    if settings.verbose:
+        notices.say("compiling the launcher for this PyTorch installation (once)")
+    try:
+        return _build(places[0])
+    except OSError:  # A home folder that cannot be written.
+        return _build(places[1])
+
+
+def _flags() -> list[str]:
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    return ["-O1", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-w", abi]
+
+
+def _build(path: Path) -> Path:
+    found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
+    if not (compiler := shlex.split(os.environ.get("CXX") or found)):
+        raise LibraryError("it needs a C++ compiler, and none is on PATH or in CXX")
+    with replacing(path) as draft:
+        draft.touch()
+        command = [*compiler, *_flags(), f"-I{_TORCH / 'include'}", str(_SOURCE), "-o", str(draft)]
+        command += [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+        done = subprocess.run(
+            command, capture_output=True, text=True, timeout=_BUILD_TIMEOUT_SECONDS
+        )
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            reason = errors[0] if errors else f"exit status {done.returncode}"
+            raise LibraryError(f"{compiler[0]} failed ({reason})")
+    return path
+
+
+def _open(path: Path) -> ctypes.CDLL:
+    launcher = ctypes.CDLL(str(path))
+    address, number = ctypes.c_void_p, ctypes.c_int64
+    for function, arguments, result in [
+        (launcher.convtune_execute, [address, number, address, address], None),
+        (launcher.convtune_install, [address], None),
+        (launcher.convtune_uninstall, [], None),
+        (launcher.convtune_forget_routes, [], None),
+    ]:
+        function.argtypes, function.restype = arguments, result
+    return launcher

@@ -1,0 +1,127 @@
+"""A plan as data: C functions to call, with holes for the addresses that change from run to run.
+
+Every argument is one 64-bit word, and every function returns 0 for success. That covers cuDNN and
+the CUDA driver, so the launcher needs the headers of neither.
+"""
+
+import ctypes
+import enum
+import functools
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+MAX_ARGUMENTS = 16
+WORD = 8
+
+
+class Slot(enum.IntEnum):
+    """What a word is relative to. launcher.cpp has the same list."""
+
+    CONSTANT = 0
+    FRAME = 1
+    A = 2
+    B = 3
+    OUT = 4
+    BIAS = 5
+    WORKSPACE = 6
+    STREAM = 7
+
+
+@dataclass(frozen=True, slots=True)
+class Offset:
+    slot: Slot
+    bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """The address of these words, laid side by side."""
+
+    to: Sequence["Argument"]
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    """What an earlier call wrote through the pointer."""
+
+    of: Pointer
+
+
+Argument = int | Slot | Offset | Pointer | Result
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Any  # A ctypes function.
+    arguments: Sequence[Argument]
+
+
+def float_word(value: float, double: bool) -> int:
+    return int.from_bytes(struct.pack("<d" if double else "<f", value), "little")
+
+
+class Program:
+    """Each run gets a frame of words; a call names its arguments by their places in that frame."""
+
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self.calls = tuple(calls)
+        self._frame: list[tuple[int, Slot]] = []
+        self._blocks: dict[Pointer, int] = {}
+        self._steps = [
+            (_address(call.function), [self._place(argument) for argument in call.arguments])
+            for call in self.calls
+        ]
+        if (most := max((len(places) for _, places in self._steps), default=0)) > MAX_ARGUMENTS:
+            raise ValueError(f"a call takes at most {MAX_ARGUMENTS} arguments, got {most}")
+        words = [len(self._frame), len(self._steps)]
+        words += [word for pair in self._frame for word in pair]
+        for function, places in self._steps:
+            words += [function, len(places), *places]
+        self.encoded = (ctypes.c_int64 * len(words))(*words)
+
+    def interpret(self, bases: Sequence[int]) -> tuple[int, int]:
+        """Runs in Python. Returns the first failing call's index and status, or a status of 0."""
+        frame = (ctypes.c_int64 * len(self._frame))()
+        slots = (0, ctypes.addressof(frame), *bases)
+        frame[:] = [value + slots[slot] for value, slot in self._frame]
+        for index, (function, places) in enumerate(self._steps):
+            if status := _callable(function, len(places))(*[frame[place] for place in places]):
+                return index, status
+        return 0, 0
+
+    def _place(self, argument: Argument) -> int:
+        if isinstance(argument, Result):
+            return self._block(argument.of)
+        word = self._word(argument)
+        self._frame.append(word)
+        return len(self._frame) - 1
+
+    def _word(self, argument: Argument) -> tuple[int, Slot]:
+        match argument:
+            case Slot():
+                return 0, argument
+            case int():
+                return argument, Slot.CONSTANT
+            case Offset():
+                return argument.bytes, argument.slot
+            case Pointer():
+                return WORD * self._block(argument), Slot.FRAME
+        raise TypeError("a Result can only be a call's own argument")
+
+    def _block(self, pointer: Pointer) -> int:
+        if pointer not in self._blocks:
+            words = [self._word(argument) for argument in pointer.to]
+            self._blocks[pointer] = len(self._frame)
+            self._frame += words
+        return self._blocks[pointer]
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def _callable(address: int, count: int) -> Callable[..., int]:
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * count)(address)

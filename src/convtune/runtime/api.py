@@ -1,0 +1,79 @@
+"""The public functions that work on Problems."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from convtune.backends import registry
+from convtune.backends.custom import Custom, UserFunction
+from convtune.decision import Decision, Failure, Trial
+from convtune.errors import Unsupported
+from convtune.hardware import hardware_of
+from convtune.problem import Problem
+from convtune.runtime import decisions, serving, state
+from convtune.runtime.state import stats
+from convtune.tuning.search import configs_of
+from convtune.tuning.trial import failure_from, is_out_of_memory
+
+__all__ = ["algorithms", "profile", "register", "stats", "tune", "unregister"]
+
+Function = TypeVar("Function", bound=UserFunction)
+
+
+def algorithms(problem: Problem, **settings: object) -> list[str]:
+    """The names of the algorithms that apply. Registered ones can only decline by running."""
+    hardware_of(_checked(problem).device)
+    chosen = state.current_settings(**settings)
+    limits = state.limits_of(chosen)
+
+    def applies(name: str, built_in: bool) -> bool:
+        if built_in:
+            return not isinstance(configs_of(registry.named(name), problem, limits), Failure)
+        failure = profile(problem, name, **settings).failure
+        return failure is None or failure.kind != "declined"
+
+    return [each.name for each in registry.all_algorithms() if applies(each.name, each.built_in)]
+
+
+def profile(problem: Problem, name: str, **settings: object) -> Trial:
+    """Checks and times one algorithm, in its best configuration. A failed run is a failed Trial."""
+    chosen = state.current_settings(**settings)
+    try:
+        return serving.profile_named(_checked(problem), name, chosen)
+    except Exception as error:
+        if not (isinstance(error, Unsupported) or is_out_of_memory(error)):
+            raise
+        return Trial(name, failure=failure_from(error))
+
+
+def tune(problem: Problem, **settings: object) -> Decision:
+    """The stored decision, or else a new one, which is stored. The mode does not matter here."""
+    return decisions.find_or_tune(_checked(problem), state.current_settings(**settings))
+
+
+def register(name: str) -> Callable[[Function], Function]:
+    """Enters `function(problem, a, b, out)` as a candidate. It fills `out`, without the bias."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f'register needs a name, as in @convtune.register("mine"), got {name!r}')
+
+    def decorate(function: Function) -> Function:
+        registry.add(Custom(name, function))
+        _field_changed()
+        return function
+
+    return decorate
+
+
+def unregister(name: str) -> None:
+    registry.remove(name)
+    _field_changed()
+
+
+def _field_changed() -> None:
+    decisions.forget()
+    state.announce_change()
+
+
+def _checked(problem: Problem) -> Problem:
+    if not isinstance(problem, Problem):
+        raise TypeError(f"expected a convtune.Problem, got {type(problem).__name__}")
+    return problem

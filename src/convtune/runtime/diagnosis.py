@@ -1,0 +1,95 @@
+"""What this machine can use, for `convtune doctor`."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from convtune.backends import registry
+from convtune.errors import LibraryError, summary
+from convtune.hardware import hardware_of
+from convtune.launch import native
+from convtune.problem import Problem
+from convtune.runtime import serving
+from convtune.settings import Settings
+from convtune.store.folder import Store
+from convtune.version import __version__
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    ok: bool
+    detail: str
+
+
+def diagnose(settings: Settings) -> list[Finding]:
+    cpu = hardware_of(torch.device("cpu"))
+    return [
+        Finding("convtune", True, __version__),
+        Finding("PyTorch", True, str(torch.__version__)),
+        Finding("CPU", True, f"{cpu.name}, {cpu.processors} threads"),
+        *_gpus(),
+        _launcher(settings),
+        _store(settings),
+        *_algorithms(settings),
+    ]
+
+
+def _gpus() -> Iterator[Finding]:
+    if not torch.cuda.is_available():
+        why = "PyTorch sees none" if torch.version.cuda else "this PyTorch is built without CUDA"
+        yield Finding("GPU", False, f"{why}; convolutions are tuned on the CPU")
+        return
+    for index in range(torch.cuda.device_count()):
+        gpu = hardware_of(torch.device("cuda", index))
+        capability = ".".join(map(str, gpu.capability))
+        rates = f"about {gpu.tensor_rate / 1e12:.0f} TFLOP/s and {gpu.bandwidth / 1e12:.1f} TB/s"
+        yield Finding(f"GPU {index}", True, f"{gpu.name}, capability {capability}, {rates}")
+    version = torch.backends.cudnn.version()
+    yield Finding("cuDNN", bool(version), f"{version or 'missing'}, CUDA {torch.version.cuda}")
+
+
+def _launcher(settings: Settings) -> Finding:
+    wanted = settings.launcher == "native" or torch.cuda.is_available()
+    if settings.launcher == "python" or not wanted:
+        return Finding("launcher", True, "Python")
+    try:
+        native.load(settings)
+    except LibraryError as error:
+        return Finding("launcher", False, f"{error}; Python launches instead, more slowly")
+    return Finding("launcher", True, "native")
+
+
+def _store(settings: Settings) -> Finding:
+    store = Store(settings.cache_dir)
+    try:
+        store.folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=store.folder).close()
+    except OSError as error:
+        return Finding("store", False, f"{settings.cache_dir} cannot be written: {summary(error)}")
+    return Finding("store", True, f"{settings.cache_dir} holds {store.count()} decisions")
+
+
+def _algorithms(settings: Settings) -> Iterator[Finding]:
+    """Runs each one on small problems until it passes one, to show that it really works here."""
+    dense = Problem((2, 16, 12, 12), (16, 16, 3, 3), padding=1)
+    probes = [
+        dense,
+        dense.replace(direction="backward_filter"),
+        dense.replace(weight=(16, 1, 7, 7), groups=16, dtype="float16"),
+        dense.replace(weight=(16, 8, 3, 3), groups=2, dtype="float16"),
+    ]
+    working = []
+    for algorithm in registry.all_algorithms():
+        failures = []
+        for problem in probes:
+            if (trial := serving.profile_named(problem, algorithm.name, settings)).failure is None:
+                working.append(algorithm.name)
+                break
+            failures.append(trial.failure)
+        else:
+            if broken := [f for f in failures if f.kind in ("error", "wrong")]:
+                yield Finding(algorithm.name, False, broken[0])
+    yield Finding("algorithms", bool(working), ", ".join(working))

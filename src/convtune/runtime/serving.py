@@ -1,0 +1,110 @@
+"""The prepared winner for a problem, and what runs in its place when it cannot."""
+
+import functools
+from dataclasses import dataclass
+
+from convtune import notices
+from convtune.backends import registry
+from convtune.backends.base import Limits, Operands, Plan
+from convtune.backends.pytorch import stock_plan
+from convtune.decision import Trial
+from convtune.errors import LibraryError, NoAlgorithmWorked, Unsupported, summary
+from convtune.problem import Problem
+from convtune.runtime import decisions, state
+from convtune.settings import Settings
+from convtune.tuning.search import best_of, run_trials, trial_mode
+from convtune.tuning.trial import is_out_of_memory, prepare
+
+# Never dropped: a CUDA graph or the native launcher may hold the addresses of their kernels.
+_plans: dict[tuple[Problem, str, str], Plan] = {}
+
+
+@dataclass
+class Served:
+    """`lean` is the winner without workspace. A plan that was asked for by name is `insisted`."""
+
+    problem: Problem
+    plan: Plan
+    lean: Trial | None = None
+    limits: Limits = Limits()
+    insisted: bool = False
+
+    def run(self, operands: Operands) -> Operands:
+        if not self.plan.needs_python:
+            return self._run(operands)
+        with decisions.inside_convtune(), trial_mode(self.problem):
+            return self._run(operands)
+
+    def _run(self, operands: Operands) -> Operands:
+        try:
+            return self.plan.run(operands)
+        except Exception as error:
+            stand_in = self._stand_in(error)
+            if stand_in is None:
+                raise
+        # Outside the handler, whose traceback keeps the failed run's memory alive.
+        with decisions.inside_convtune(), trial_mode(self.problem):
+            return stand_in.run(operands)
+
+    def _stand_in(self, error: Exception) -> Plan | None:
+        if self.insisted:
+            return None
+        if is_out_of_memory(error):
+            return self._lean_plan or stock_plan(self.problem)
+        if isinstance(error, Unsupported | LibraryError):
+            message = f"PyTorch runs {self.problem} in place of the winner: {summary(error)}"
+            notices.warn_once("stand-in", message)
+            return stock_plan(self.problem)
+        return None
+
+    @functools.cached_property
+    def _lean_plan(self) -> Plan | None:
+        return self.lean and _plan_for(self.problem, self.lean, self.limits)
+
+
+def serve(problem: Problem, settings: Settings) -> Served:
+    """The tuned plan. Where tuning is impossible, the program goes on with PyTorch's."""
+    limits = state.limits_of(settings)
+    try:
+        decision = decisions.decide(problem, settings)
+    except Exception as error:
+        if not (isinstance(error, NoAlgorithmWorked) or is_out_of_memory(error)):
+            raise
+        notices.warn_once("untuned", f"PyTorch runs this convolution untuned. {error}")
+        decision = None
+    if decision is not None and (plan := _plan_for(problem, decision.best, limits)):
+        for observe in decisions.observers:
+            observe(decision)
+        return Served(problem, plan, decision.best_no_workspace, limits)
+    return Served(problem, stock_plan(problem))
+
+
+def serve_named(problem: Problem, name: str, settings: Settings) -> Served:
+    """That algorithm's best checked configuration. Raises Unsupported if it has none."""
+    if name == "default":
+        return Served(problem, stock_plan(problem), insisted=True)
+    trial, limits = profile_named(problem, name, settings), state.limits_of(settings)
+    if not trial.ok or (plan := _plan_for(problem, trial, limits)) is None:
+        raise Unsupported(f"{name} cannot run {problem}: {trial.failure}")
+    return Served(problem, plan, insisted=True)
+
+
+def profile_named(problem: Problem, name: str, settings: Settings) -> Trial:
+    algorithm = registry.named(name)
+    with decisions.measuring(problem, settings):
+        trials = run_trials(problem, [algorithm], state.limits_of(settings), registry.DEFAULT)
+    # Of several failures, one that got as far as running says the most.
+    return best_of(trials) or min(trials, key=lambda trial: trial.error is None)
+
+
+def _plan_for(problem: Problem, trial: Trial, limits: Limits) -> Plan | None:
+    try:
+        algorithm = registry.named(trial.algorithm)
+    except Unsupported:
+        return None
+    key = (problem, trial.label, repr(limits))
+    if key in _plans:
+        return _plans[key]
+    with trial_mode(problem):
+        plan = prepare(algorithm, problem, trial.config, limits).plan
+    return plan if plan is None or plan.needs_python else _plans.setdefault(key, plan)

@@ -1,0 +1,75 @@
+"""What the whole process shares: the settings in force, and the statistics."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from convtune import torch_flags
+from convtune.backends.base import Limits
+from convtune.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """`cache_hits` counts decisions that were looked up and found, not convolutions run."""
+
+    problems_tuned: int = 0
+    cache_hits: int = 0
+    trials: int = 0
+    tuning_seconds: float = 0.0
+
+
+_lock = threading.Lock()
+_stats = Stats()
+_enabled: Settings | None = None
+_on_change: list[Callable[[], object]] = []
+
+
+def stats() -> Stats:
+    """What convtune has done in this process so far."""
+    return _stats
+
+
+def count(tuned: int = 0, hits: int = 0, trials: int = 0, seconds: float = 0.0) -> None:
+    global _stats
+    with _lock:
+        old = _stats
+        _stats = Stats(
+            old.problems_tuned + tuned,
+            old.cache_hits + hits,
+            old.trials + trials,
+            old.tuning_seconds + seconds,
+        )
+
+
+def enabled_settings() -> Settings | None:
+    return _enabled
+
+
+def set_enabled(settings: Settings | None) -> None:
+    global _enabled
+    _enabled = settings
+    announce_change()
+
+
+def current_settings(**arguments: object) -> Settings:
+    """The arguments, over the settings given to enable() or else over the environment."""
+    return Settings.of(**arguments) if _enabled is None else _enabled.updated(**arguments)
+
+
+def limits_of(settings: Settings) -> Limits:
+    chosen = settings.deterministic
+    deterministic = torch_flags.wants_determinism() if chosen is None else chosen
+    return Limits(
+        settings.workspace_limit, deterministic, settings.winograd_nonfused, settings.effort
+    )
+
+
+def on_change(forget: Callable[[], object]) -> None:
+    """For caches of what was decided, which new settings or algorithms make stale."""
+    _on_change.append(forget)
+
+
+def announce_change() -> None:
+    for forget in _on_change:
+        forget()

@@ -1,0 +1,1 @@
+"""Decisions on disk: one JSON file each, written by atomic rename, with no locks."""

@@ -1,0 +1,57 @@
+"""What a decision holds for: a problem, an environment, and the limits it was made under."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from convtune.backends.base import Algorithm, Limits
+from convtune.hardware import hardware_of
+from convtune.problem import Problem
+from convtune.version import __version__
+
+
+@dataclass(frozen=True)
+class Key:
+    environment: dict[str, Any]
+    limits: dict[str, Any]
+    problem: dict[str, Any]
+
+    @classmethod
+    def of(cls, problem: Problem, limits: Limits, algorithms: Sequence[Algorithm]) -> Self:
+        """Effort is left out: a decision also serves every lower effort than its own."""
+        scope = {
+            "workspace_bytes": limits.workspace_bytes,
+            "deterministic": limits.deterministic,
+            "winograd_nonfused": limits.winograd_nonfused,
+            "registered": {each.name: each.version for each in algorithms if not each.built_in},
+        }
+        sources = {each.name: each.version for each in algorithms if each.built_in}
+        environment = environment_of(problem.device) | {"algorithms": _digest(sources)}
+        return cls(environment, scope, problem.to_json())
+
+    @functools.cached_property
+    def path(self) -> Path:
+        return Path(_digest(self.environment), f"{_digest([self.limits, self.problem])}.json")
+
+
+def environment_of(device: torch.device) -> dict[str, Any]:
+    hardware = hardware_of(device)
+    environment = {
+        "device": hardware.name,
+        "processors": hardware.processors,
+        "convtune": __version__,
+        "torch": str(torch.__version__),
+    }
+    if device.type == "cuda":
+        environment |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    return environment
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

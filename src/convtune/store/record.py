@@ -1,0 +1,94 @@
+"""A decision as JSON. Reading trusts nothing: a file may be damaged, or written by anyone."""
+
+import math
+from typing import Any, TypeVar, get_args
+
+from convtune.decision import Decision, Failure, FailureKind, Trial
+from convtune.problem import Problem
+from convtune.settings import EFFORTS
+from convtune.store.key import Key
+
+FORMAT = 1
+
+T = TypeVar("T")
+
+
+def encode(key: Key, decision: Decision) -> dict[str, Any]:
+    lean = decision.best_no_workspace
+    return {
+        "format": FORMAT,
+        "environment": key.environment,
+        "limits": key.limits,
+        "problem": key.problem,
+        "effort": decision.effort,
+        "tuning_seconds": decision.tuning_seconds,
+        "best": decision.trials.index(decision.best),
+        "best_no_workspace": None if lean is None else decision.trials.index(lean),
+        "trials": [_encode_trial(trial) for trial in decision.trials],
+    }
+
+
+def decode(record: object, key: Key, problem: Problem) -> Decision:
+    """Raises ValueError, with the reason, unless the record is a decision for this key."""
+    if (version := _field(record, "format", int)) != FORMAT:
+        raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
+    if Key(*(_field(record, name, dict) for name in ("environment", "limits", "problem"))) != key:
+        raise ValueError("it belongs to another problem or environment")
+    if (effort := _field(record, "effort", str)) not in EFFORTS:
+        raise ValueError(f"{effort!r} is not an effort")
+    trials = tuple(_decode_trial(trial) for trial in _field(record, "trials", list))
+    best = _winner(trials, _field(record, "best", int))
+    lean_index = _optional(record, "best_no_workspace", int)
+    lean = None if lean_index is None else _winner(trials, lean_index)
+    return Decision(problem, best, lean, trials, effort, _field(record, "tuning_seconds", float))
+
+
+def _encode_trial(trial: Trial) -> dict[str, Any]:
+    failure = trial.failure
+    return {
+        "algorithm": trial.algorithm,
+        "config": dict(trial.config),
+        "seconds": trial.seconds,
+        "host_seconds": trial.host_seconds,
+        "workspace_bytes": trial.workspace_bytes,
+        "error": trial.error if trial.error is not None and math.isfinite(trial.error) else None,
+        "failure": None if failure is None else {"kind": failure.kind, "message": str(failure)},
+    }
+
+
+def _decode_trial(record: object) -> Trial:
+    config = _field(record, "config", dict)
+    failure = None
+    if (failed := _optional(record, "failure", dict)) is not None:
+        if (kind := failed.get("kind")) not in get_args(FailureKind):
+            raise ValueError(f"{kind!r} is not a kind of failure")
+        failure = Failure(_field(failed, "message", str), kind)
+    return Trial(
+        algorithm=_field(record, "algorithm", str),
+        config={name: _field(config, name, int) for name in config},
+        seconds=_field(record, "seconds", float) if failure is None else None,
+        host_seconds=_field(record, "host_seconds", float),
+        workspace_bytes=_field(record, "workspace_bytes", int),
+        error=_optional(record, "error", float),
+        failure=failure,
+    )
+
+
+def _winner(trials: tuple[Trial, ...], index: int) -> Trial:
+    if not 0 <= index < len(trials) or not trials[index].ok:
+        raise ValueError(f"its winner, trial {index} of {len(trials)}, is not one that passed")
+    return trials[index]
+
+
+def _field(record: object, name: str, kind: type[T]) -> T:
+    value = record.get(name) if isinstance(record, dict) else None
+    if kind is float and type(value) is int and abs(value) < 2**53:
+        value = float(value)  # Other JSON writers drop the ".0".
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise ValueError(f"{name!r} must be of type {kind.__name__}, got {value!r:.40}")
+    return value
+
+
+def _optional(record: object, name: str, kind: type[T]) -> T | None:
+    absent = isinstance(record, dict) and record.get(name) is None
+    return None if absent else _field(record, name, kind)

@@ -1,0 +1,214 @@
+"""Finds the fastest correct candidate for one problem, in bounded time."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+
+from convtune.backends.base import Algorithm, Declined, Limits
+from convtune.decision import Config, Decision, Failure, Trial
+from convtune.errors import NoAlgorithmWorked
+from convtune.hardware import hardware_of, usable_cores
+from convtune.problem import Problem
+from convtune.tuning.case import Case
+from convtune.tuning.timing import timer_for
+from convtune.tuning.trial import Candidate, Rig, failure_from, prepare
+
+NEAR_TIE = 1.02
+_FINALIST = 1.12  # Times the best cost.
+_MOST_FINALISTS = 4
+_WORTH_REFINING = 1.2
+_MOST_COMPILERS = 16  # Each may hold a few hundred megabytes.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What one effort level spends. Times are for one algorithm's first list, and for refining."""
+
+    list_seconds: float
+    refine_seconds: float
+    final_rounds: int
+    compile_above_floor: float  # Compile only while the best time is this many floors or more.
+    skip_margin: float  # Skip an algorithm whose fastest possible time is this many bests.
+
+
+BUDGETS = {
+    "quick": Budget(0.03, 0.0, 3, math.inf, 1.0),
+    "normal": Budget(0.08, 0.08, 5, 1.25, 1.0),
+    "thorough": Budget(2.0, 4.0, 15, 0.0, 10.0),
+}
+
+
+@contextlib.contextmanager
+def trial_mode(problem: Problem) -> Iterator[None]:
+    """Shields trials from the caller's autograd, autocast and current device."""
+    on_gpu = problem.device.type == "cuda"
+    device = torch.cuda.device(problem.device) if on_gpu else contextlib.nullcontext()
+    with device, torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def search(
+    problem: Problem,
+    algorithms: Sequence[Algorithm],
+    limits: Limits,
+    witness: Algorithm | None = None,
+) -> Decision:
+    """Raises NoAlgorithmWorked if no candidate passes."""
+    started = time.perf_counter()
+    trials = run_trials(problem, algorithms, limits, witness)
+    if (best := best_of(trials)) is None:
+        reasons = "".join(f"\n  {trial.label}: {trial.failure}" for trial in trials)
+        raise NoAlgorithmWorked(f"No algorithm worked for {problem}:{reasons}")
+    lean = best_of([trial for trial in trials if not trial.workspace_bytes])
+    return Decision(problem, best, lean, trials, limits.effort, time.perf_counter() - started)
+
+
+def best_of(trials: Sequence[Trial]) -> Trial | None:
+    """Of those nearly as fast as the fastest, the one that needs the least workspace."""
+    passed = [trial for trial in trials if trial.ok]
+    least = min((trial.cost for trial in passed), default=0.0)
+    tied = [trial for trial in passed if trial.cost <= NEAR_TIE * least]
+    return min(tied, key=lambda trial: (trial.workspace_bytes, trial.cost), default=None)
+
+
+def run_trials(
+    problem: Problem,
+    algorithms: Sequence[Algorithm],
+    limits: Limits,
+    witness: Algorithm | None = None,
+) -> tuple[Trial, ...]:
+    """A `witness` does not compete: it only supplies the whole output to compare others with."""
+    hardware_of(problem.device)  # Raises for a device that does not exist.
+    with trial_mode(problem):
+        rig = Rig(Case(problem), timer_for(problem.device), limits)
+        if witness is not None and witness not in algorithms:
+            rig.check(prepare(witness, problem, {}, Limits(workspace_bytes=1 << 62)))
+        return _Search(rig).run(algorithms)
+
+
+def configs_of(
+    algorithm: Algorithm, problem: Problem, limits: Limits
+) -> Sequence[Config] | Failure:
+    try:
+        configs = algorithm.configs(problem, limits)
+    except Exception as error:
+        return failure_from(error)
+    return Failure(configs.reason, "declined") if isinstance(configs, Declined) else configs
+
+
+class _Search:
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._problem = rig.case.problem
+        self._limits = rig.limits
+        self._budget = BUDGETS[rig.limits.effort]
+        self._floor = hardware_of(self._problem.device).floor(self._problem)
+        self._candidates: list[Candidate] = []
+        self._untried: list[tuple[Algorithm, Config]] = []
+
+    def run(self, algorithms: Sequence[Algorithm]) -> tuple[Trial, ...]:
+        for algorithm in algorithms:
+            self._try_algorithm(algorithm)
+        deadline = time.perf_counter() + self._budget.refine_seconds
+        for algorithm in algorithms:
+            self._refine(algorithm, deadline)
+        self._find_one_without_workspace()
+        self._run_finals()
+        return tuple(candidate.trial for candidate in self._candidates)
+
+    def _ranked(self, lean: bool = False) -> list[Candidate]:
+        passed = [c for c in self._candidates if c.trial.ok]
+        wanted = [c for c in passed if not (lean and c.trial.workspace_bytes)]
+        return sorted(wanted, key=lambda candidate: candidate.trial.cost)
+
+    def _best_cost(self, lean: bool = False) -> float:
+        return next((candidate.trial.cost for candidate in self._ranked(lean)), math.inf)
+
+    def _try_algorithm(self, algorithm: Algorithm) -> None:
+        configs = configs_of(algorithm, self._problem, self._limits)
+        if isinstance(configs, Failure):
+            self._candidates.append(Candidate(Trial(algorithm.name, failure=configs)))
+        elif reason := self._reason_to_skip(algorithm):
+            skipped = Failure(f"not tried: {reason}", "skipped")
+            self._candidates.append(Candidate(Trial(algorithm.name, failure=skipped)))
+            self._untried += [] if algorithm.compiles else [(algorithm, c) for c in configs]
+        else:
+            self._try_configs(algorithm, configs, time.perf_counter() + self._budget.list_seconds)
+
+    def _reason_to_skip(self, algorithm: Algorithm) -> str | None:
+        if algorithm.compiles and self._limits.effort == "quick":
+            return "nothing is compiled at quick effort"
+        best = self._best_cost()
+        if algorithm.compiles and best < self._budget.compile_above_floor * self._floor:
+            return f"the best time, {best * 1e6:.1f} us, is too near the floor to compile for"
+        if (least := algorithm.fastest_possible(self._problem)) > self._budget.skip_margin * best:
+            return f"it needs {least * 1e6:.1f} us or more, against {best * 1e6:.1f} us"
+        return None
+
+    def _try_configs(
+        self, algorithm: Algorithm, configs: Sequence[Config], deadline: float
+    ) -> None:
+        def prepared(config: Config) -> Candidate:
+            return prepare(algorithm, self._problem, config, self._limits)
+
+        if algorithm.compiles:
+            # All are compiled before any is timed: busy cores would delay the launches.
+            with ThreadPoolExecutor(min(usable_cores(), _MOST_COMPILERS)) as pool:
+                candidates = list(pool.map(prepared, configs))
+            for candidate in candidates:
+                self._examine(candidate)
+            return
+        for index, config in enumerate(configs):
+            if time.perf_counter() > deadline and self._ranked():
+                self._untried += [(algorithm, rest) for rest in configs[index:]]
+                return
+            self._examine(prepared(config))
+
+    def _examine(self, candidate: Candidate) -> None:
+        lean = not candidate.trial.workspace_bytes
+        self._rig.examine(candidate, self._best_cost(lean))
+        self._candidates.append(candidate)
+
+    def _refine(self, algorithm: Algorithm, deadline: float) -> None:
+        while time.perf_counter() < deadline:
+            near = _WORTH_REFINING * self._best_cost()
+            own = [c.trial for c in self._ranked() if c.trial.algorithm == algorithm.name]
+            if not (leaders := [trial.config for trial in own if trial.cost <= near]):
+                return
+            tried = [
+                c.trial.config for c in self._candidates if c.trial.algorithm == algorithm.name
+            ]
+            offered = algorithm.refine(self._problem, leaders, self._limits)
+            if not (fresh := [config for config in offered if config not in tried]):
+                return
+            self._try_configs(algorithm, fresh, deadline)
+
+    def _find_one_without_workspace(self) -> None:
+        """The run-time fallback must exist, even if it was too slow to be worth a look."""
+        for algorithm, config in self._untried:
+            if self._ranked(lean=True):
+                return
+            candidate = prepare(algorithm, self._problem, config, self._limits)
+            if candidate.plan is not None and candidate.plan.workspace_bytes == 0:
+                self._examine(candidate)
+
+    def _run_finals(self) -> None:
+        """Takes turns, so that a drifting clock or a busy neighbour hits every finalist alike."""
+        finalists = self._leaders(lean=False)
+        lean = [c for c in self._leaders(lean=True) if not any(c is f for f in finalists)]
+        for group, rounds in ((finalists, self._budget.final_rounds), (lean, 1)):
+            if len(group) > 1:
+                for candidate in group:
+                    candidate.samples.clear()
+                for _ in range(rounds):
+                    for candidate in group:
+                        self._rig.sample(candidate)
+
+    def _leaders(self, lean: bool) -> list[Candidate]:
+        near = _FINALIST * self._best_cost(lean)
+        return [c for c in self._ranked(lean)[:_MOST_FINALISTS] if c.trial.cost <= near]

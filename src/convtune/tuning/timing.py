@@ -1,0 +1,91 @@
+"""Clocks for the GPU and the CPU."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class Sample(NamedTuple):
+    """Seconds per run."""
+
+    device: float
+    host: float
+
+
+class Timer(Protocol):
+    sample_seconds: float  # A sample this long is far above the clock's resolution.
+
+    def first_run(self, run: Callable[[], T]) -> tuple[T, float]:
+        """The result, and a time that the run will not beat once everything is loaded."""
+
+    def sample(self, run: Callable[[], object], repeats: int, host_guess: float) -> Sample: ...
+
+
+def timer_for(device: torch.device) -> Timer:
+    return GpuTimer(device) if device.type == "cuda" else CpuTimer()
+
+
+class CpuTimer:
+    sample_seconds = 1e-3
+    _SET_UP_SECONDS = 0.02  # Page faults and oneDNN's code generation, at their worst.
+
+    def first_run(self, run: Callable[[], T]) -> tuple[T, float]:
+        started = time.perf_counter()
+        result = run()
+        return result, max((time.perf_counter() - started) / 3 - self._SET_UP_SECONDS, 0.0)
+
+    def sample(self, run: Callable[[], object], repeats: int, host_guess: float) -> Sample:
+        started = time.perf_counter()
+        for _ in range(repeats):
+            run()
+        return Sample((time.perf_counter() - started) / repeats, 0.0)
+
+
+class GpuTimer:
+    """Queues the runs behind a kernel that only waits, so that they execute back to back.
+
+    The time between the two events then holds no launch overhead, however slow the host is.
+    """
+
+    sample_seconds = 200e-6
+    _CYCLES_A_SECOND = 2e9
+    _LEAST_WAIT_SECONDS = 50e-6
+    _ATTEMPTS = 3
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device)
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
+
+    def first_run(self, run: Callable[[], T]) -> tuple[T, float]:
+        started = time.perf_counter()
+        self._start.record(self._stream)
+        result = run()
+        self._end.record(self._stream)
+        host = time.perf_counter() - started
+        return result, max(self._elapsed() - host, 0.0)
+
+    def sample(self, run: Callable[[], object], repeats: int, host_guess: float) -> Sample:
+        host = host_guess * repeats
+        for _ in range(self._ATTEMPTS):
+            torch.cuda._sleep(int((1.5 * host + self._LEAST_WAIT_SECONDS) * self._CYCLES_A_SECOND))
+            self._start.record(self._stream)
+            started = time.perf_counter()
+            for _ in range(repeats):
+                run()
+            host = time.perf_counter() - started
+            self._end.record(self._stream)
+            queued_in_time = not self._start.query()
+            device = self._elapsed()
+            # A run that far outlasts its own launch keeps the queue full by itself.
+            if queued_in_time or device > 20 * host:
+                break
+        return Sample(device / repeats, host / repeats)
+
+    def _elapsed(self) -> float:
+        self._end.synchronize()
+        return float(self._start.elapsed_time(self._end)) / 1e3

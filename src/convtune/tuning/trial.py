@@ -1,0 +1,159 @@
+"""One candidate's way from configuration to Trial: prepare, run, check, time."""
+
+import dataclasses
+import statistics
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan
+from convtune.decision import Config, Failure, Trial
+from convtune.errors import Unsupported, summary
+from convtune.problem import Problem
+from convtune.tuning.case import Case
+from convtune.tuning.timing import Timer
+
+_CLEAR_LOSER = 1.4  # Times the best cost so far.
+_SAMPLES = 2
+_MOST_REPEATS = 16
+_FIRST_HOST_GUESS = 60e-6
+
+
+@dataclass
+class Candidate:
+    """`plan` is None once the candidate has failed."""
+
+    trial: Trial
+    plan: Plan | None = None
+    samples: list[float] = field(default_factory=list)
+    host_seconds: float = _FIRST_HOST_GUESS
+
+    def update(self, **changes: Any) -> None:
+        self.trial = dataclasses.replace(self.trial, **changes)
+
+    def fail(self, failure: Failure) -> None:
+        self.plan = None
+        self.update(failure=failure, seconds=None)
+
+
+def failure_from(error: Exception) -> Failure:
+    if isinstance(error, Unsupported):
+        return Failure(summary(error), "declined")
+    return Failure(summary(error), "memory" if is_out_of_memory(error) else "error")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error)
+
+
+def prepare(algorithm: Algorithm, problem: Problem, config: Config, limits: Limits) -> Candidate:
+    candidate = Candidate(Trial(algorithm.name, config))
+    try:
+        plan = algorithm.prepare(problem, config, limits)
+    except Exception as error:  # Whatever goes wrong costs this candidate and nothing more.
+        candidate.fail(failure_from(error))
+        return candidate
+    if isinstance(plan, Declined):
+        candidate.fail(Failure(plan.reason, "declined"))
+    else:
+        candidate.plan = plan
+        _set_workspace(candidate, plan.workspace_bytes or 0, limits)
+    return candidate
+
+
+def _set_workspace(candidate: Candidate, size: int, limits: Limits) -> None:
+    candidate.update(workspace_bytes=size)
+    if size > limits.workspace_bytes:
+        message = f"needs {size} bytes of workspace, and the limit is {limits.workspace_bytes}"
+        candidate.fail(Failure(message, "workspace"))
+
+
+@dataclass(frozen=True)
+class Rig:
+    """Tries prepared candidates on one case."""
+
+    case: Case
+    timer: Timer
+    limits: Limits
+
+    def examine(self, candidate: Candidate, best_cost: float) -> None:
+        """Checks the candidate, then times it as far as it stands a chance against `best_cost`."""
+        if (plan := candidate.plan) is None:
+            return
+        try:
+            at_least = self._check(candidate, plan)
+            if candidate.plan is not None and at_least > 3 * best_cost:
+                candidate.update(seconds=at_least)
+            elif candidate.plan is not None:
+                self._time(candidate, best_cost)
+        except Exception as error:
+            self._record(candidate, error)
+
+    def check(self, candidate: Candidate) -> None:
+        if (plan := candidate.plan) is not None:
+            try:
+                self._check(candidate, plan)
+            except Exception as error:
+                self._record(candidate, error)
+
+    def sample(self, candidate: Candidate) -> None:
+        """Takes one more sample. The trial's time is the median of all."""
+        if (plan := candidate.plan) is None:
+            return
+        known = candidate.trial.seconds
+        repeats = round(self.timer.sample_seconds / max(known, 1e-9)) if known else 1
+        repeats = min(max(repeats, 1), _MOST_REPEATS)
+        try:
+            operands = self.case.operands
+            sample = self.timer.sample(lambda: plan.run(operands), repeats, candidate.host_seconds)
+        except Exception as error:
+            self._record(candidate, error)
+            return
+        candidate.samples.append(sample.device)
+        candidate.host_seconds = sample.host
+        candidate.update(
+            seconds=statistics.median(candidate.samples),
+            host_seconds=sample.host if plan.needs_python else 0.0,
+        )
+
+    def _check(self, candidate: Candidate, plan: Plan) -> float:
+        self.case.poison_results()
+        done, at_least = self.timer.first_run(lambda: plan.run(self.case.operands))
+        error, failure = self.case.check(done)
+        candidate.update(error=error)
+        if failure is not None:
+            candidate.fail(failure)
+        elif plan.workspace_bytes is None and self.case.problem.device.type == "cuda":
+            del done
+            _set_workspace(candidate, _measure_workspace(plan, self.case.operands), self.limits)
+        if candidate.plan is not None and (reason := plan.capture_failure(self.case.operands)):
+            candidate.fail(Failure(f"cannot be captured in a CUDA graph: {reason}", "error"))
+        return at_least
+
+    def _time(self, candidate: Candidate, best_cost: float) -> None:
+        self.sample(candidate)
+        # A single run's time holds the clock's own cost, a few microseconds.
+        if candidate.trial.cost > _CLEAR_LOSER * best_cost + self.timer.sample_seconds / 40:
+            return
+        candidate.samples.clear()
+        for _ in range(_SAMPLES):
+            self.sample(candidate)
+
+    def _record(self, candidate: Candidate, error: Exception) -> None:
+        candidate.fail(failure_from(error))
+        self.case.restore_inputs()  # Raises if the device itself is lost, and so ends the search.
+
+
+def _measure_workspace(plan: Plan, operands: Operands) -> int:
+    """What a run asks of PyTorch's allocator beyond its results. The user's peak stays as it is."""
+
+    def requested() -> int:
+        statistics = torch.cuda.memory_stats_as_nested_dict(operands.a.device)
+        return int(statistics.get("requested_bytes", {}).get("all", {}).get("allocated", 0))
+
+    before = requested()
+    done = plan.run(operands)
+    results = [new for new, old in zip(done, operands, strict=True) if new is not old]
+    return max(requested() - before - sum(t.nbytes for t in results if t is not None), 0)

@@ -1,0 +1,123 @@
+"""What several test files share: exact results, awkward problems, and a rigged tuner."""
+
+import contextlib
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+from convtune import InvalidProblem, Problem
+from convtune.problem import DIRECTIONS
+from convtune.runtime import decisions
+from convtune.tuning import search
+from convtune.tuning.case import tolerance
+
+SOURCE = Path(__file__).parent.parent / "src"
+
+
+def exact(problem, a, b, bias=None):
+    """The whole result and the bias's gradient, by PyTorch in float64 on the CPU."""
+    a, b = (t.detach().to("cpu", torch.float64).contiguous() for t in (a, b))
+    amounts = [amount for pair in reversed(problem.padding) for amount in pair]
+    convolve = (F.conv1d, F.conv2d, F.conv3d)[problem.rank - 1]
+
+    def forward(x, w):
+        return convolve(
+            F.pad(x, amounts), w, None, problem.stride, 0, problem.dilation, problem.groups
+        )
+
+    with decisions.inside_convtune(), torch.enable_grad():
+        unknown = torch.zeros(problem.shapes[2], dtype=torch.float64, requires_grad=True)
+        if problem.direction == "backward_filter":
+            (out,) = torch.autograd.grad(forward(a, unknown), unknown, b)
+            return out, b.sum([0, *range(2, b.dim())])
+        if problem.direction == "forward":
+            out = forward(a, b)
+        else:
+            (out,) = torch.autograd.grad(forward(unknown, b), unknown, a)
+    if bias is not None:
+        out = out + bias.to("cpu", torch.float64).view(-1, *[1] * problem.rank)
+    return out, None
+
+
+def relative_error(got, wanted):
+    scale = wanted.square().mean().sqrt().clamp(min=1)
+    return ((got.to("cpu", torch.float64) - wanted).abs() / (wanted.abs() + scale)).max().item()
+
+
+def assert_exact_enough(problem, done, expected, label=""):
+    out, bias_gradient = expected
+    assert relative_error(done.out, out) <= tolerance(problem), f"{label} on {problem!r}"
+    if problem.bias and bias_gradient is not None:
+        error = relative_error(done.bias, bias_gradient)
+        assert error <= tolerance(problem), f"{label}'s bias gradient on {problem!r}"
+
+
+def random_problem(rng, device, **fixed):
+    """Odd sizes, partial tiles, and padding that is uneven or wider than the filter."""
+    while True:
+        rank = fixed.get("rank") or rng.choice([1, 2, 2, 3])
+        plain = rng.random() < 0.35  # Winograd and the classic algorithms take little else.
+        groups = fixed.get("groups") or (1 if plain else rng.choice([1, 1, 2, 3, 8]))
+        width, filters = fixed.get("widths") or (rng.choice([1, 2, 3, 8, 16]) for _ in range(2))
+        largest = {1: 70, 2: 21, 3: 9}[rank]
+
+        def each(options, plain_value, rank=rank, plain=plain):
+            return [plain_value if plain else rng.choice(options) for _ in range(rank)]
+
+        arguments = {
+            "input": (
+                rng.randint(1, 3),
+                width * groups,
+                *(rng.randint(1, largest) for _ in range(rank)),
+            ),
+            "weight": (filters * groups, width, *each(fixed.get("taps", [1, 2, 3, 3, 4, 5]), 3)),
+            "stride": each([1, 1, 2, 3], 1),
+            "dilation": each([1, 1, 1, 2, 3], 1),
+            "padding": each([0, 1, 1, 2, 5, (0, 1), (2, 1), (0, 3)], 1),
+            "groups": groups,
+            "direction": rng.choice(DIRECTIONS),
+            "dtype": rng.choice(["float16", "bfloat16", "float32", "float32", "float64"]),
+            "layout": rng.choice(["channels_first", "channels_last"]),
+            "bias": rng.random() < 0.5,
+            "tf32": rng.random() < 0.5,
+            "alignment": rng.choice([(16, 16)] * 4 + [(8, 16), (16, 8)]),
+        }
+        arguments |= {name: value for name, value in fixed.items() if name in arguments}
+        with contextlib.suppress(InvalidProblem):
+            return Problem(**arguments, device=device)
+
+
+def awkward_problems(device, count, seed=0):
+    rng = random.Random(seed)
+    return [random_problem(rng, device) for _ in range(count)]
+
+
+@contextlib.contextmanager
+def favouring(*names):
+    """Makes the first of these algorithms that passes the check win, whatever the clock says."""
+    real = search.search
+
+    def rigged(problem, algorithms, limits):
+        for name in names:
+            chosen = [each for each in algorithms if each.name == name]
+            with contextlib.suppress(search.NoAlgorithmWorked):
+                return real(problem, chosen, limits, witness=algorithms[0])
+        return real(problem, algorithms[:1], limits)
+
+    with mock.patch.object(decisions, "search", rigged):
+        yield
+
+
+def run_python(script, **variables):
+    environment = os.environ | {"PYTHONPATH": str(SOURCE)} | variables
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    return done

@@ -1,0 +1,53 @@
+"""Registering an algorithm enrols it here."""
+
+import functools
+
+import pytest
+import torch
+from support import assert_exact_enough, awkward_problems, exact
+
+from convtune.backends import registry
+from convtune.backends.base import Declined, Limits
+from convtune.backends.cudnn.classic import Classic
+from convtune.backends.cudnn.engines import Engines
+from convtune.tuning.case import Case
+
+PROBLEMS = 90
+CONFIGS_A_PROBLEM = 4
+
+# cuDNN 9 names DIRECT but never runs it, and offers its compiled engines for few problems.
+MAY_DECLINE_EVERYTHING = {"DIRECT", "cudnn_compiled"}
+
+
+@functools.cache
+def cases(device):
+    made = [Case(problem, seed=0) for problem in awkward_problems(device, PROBLEMS)]
+    return [(case, exact(case.problem, *case.operands[:2], case.operands.bias)) for case in made]
+
+
+@pytest.mark.parametrize("algorithm", registry.BUILT_IN, ids=lambda algorithm: algorithm.name)
+def test_matches_float64_or_declines(algorithm, device, monkeypatch):
+    # Some of cuDNN's engines round partial sums. The check must catch exactly those.
+    from_cudnn = isinstance(algorithm, Engines | Classic)
+    passed, rejected = 0, []
+    for case, expected in cases(device):
+        problem = case.problem
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", problem.tf32)
+        configs = algorithm.configs(problem, Limits())
+        for config in [] if isinstance(configs, Declined) else configs[:CONFIGS_A_PROBLEM]:
+            plan = algorithm.prepare(problem, config, Limits())
+            if isinstance(plan, Declined):
+                assert plan.reason
+                continue
+            case.poison_results()
+            done = plan.run(case.operands)
+            if (failure := case.check(done)[1]) is None:
+                assert_exact_enough(problem, done, expected, f"{algorithm.name} {config}")
+                passed += 1
+            else:
+                rejected.append(f"{config} on {problem}: {failure}")
+
+    assert len(rejected) <= (passed / 2 if from_cudnn else 0), "\n".join(rejected)
+    needs_gpu = from_cudnn or algorithm.compiles
+    if algorithm.name not in MAY_DECLINE_EVERYTHING and (device == "cuda" or not needs_gpu):
+        assert passed, "declined every problem"
