@@ -82,7 +82,7 @@ def _gpu(index: int) -> Hardware:
         tensor_rate=tensor * clocks * _TENSOR_SUSTAINED,
         bandwidth=bandwidth * _MEMORY_SUSTAINED or math.inf,
         launch_seconds=_GPU_LAUNCH_SECONDS,
-        shared_memory=gpu.shared_memory_per_block_optin,
+        shared_memory=gpu.shared_memory_per_block_optin,  # type: ignore[attr-defined]
     )
 
 

@@ -27,6 +27,7 @@ _GRAPH_SECONDS = 1e-3  # Long enough to hide the launch of the graph itself.
 _MOST_CALLS_IN_A_GRAPH = 32
 _HOST_CALLS = 12  # So few that the launch queue never fills up and makes the host wait.
 _HOST_DEVICE_SECONDS = 10e-3
+_SPIN_SECONDS = 0.02  # OpenMP threads of the contender before keep their cores busy this long.
 
 
 def serve(connection: Connection, role: Role, settings: Mapping[str, object]) -> None:
@@ -135,6 +136,7 @@ class Contender:
 
     def host_seconds(self) -> float:
         """The median time that one call keeps the calling thread busy."""
+        time.sleep(0 if self._on_gpu else _SPIN_SECONDS)
         started = time.perf_counter()
         self._call()
         self._wait()
@@ -154,6 +156,7 @@ class Contender:
         """One sample: the replay of a CUDA graph of several calls, or on a CPU the calls."""
         calls = min(max(int(_GRAPH_SECONDS / self._rough_seconds), 1), _MOST_CALLS_IN_A_GRAPH)
         if not self._on_gpu:
+            time.sleep(_SPIN_SECONDS)
             self._call()  # Wakes the thread pool, which slept through the others' turns.
             started = time.perf_counter()
             for _ in range(calls):

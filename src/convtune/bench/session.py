@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Mapping
 from typing import Any, Self, get_args
 
+import torch
+
 from convtune.arguments import resolve_device
 from convtune.bench import contender
 from convtune.bench.contender import Role
@@ -65,6 +67,7 @@ class Bench:
         self._settings = settings
         self._workers: list[_Worker] = []
         self._device = resolve_device(None)
+        self._environments: dict[torch.device, dict[str, Any]] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -75,8 +78,9 @@ class Bench:
     @property
     def environment(self) -> dict[str, Any]:
         """Of the device that was measured last."""
-        described: dict[str, Any] = self._running()[0].ask("describe", self._device)
-        return described
+        if self._device not in self._environments:
+            self._running()
+        return self._environments[self._device]
 
     def measure(self, problem: Problem) -> Comparison:
         if problem.device != self._device:
@@ -114,6 +118,7 @@ class Bench:
         if not self._workers:
             self._workers = [_Worker(role, self._settings) for role in get_args(Role)]
             self._ask_all("start")
+            self._environments[self._device] = self._workers[0].ask("describe", self._device)
         return self._workers
 
     def _ask_all(self, method: str, *arguments: object) -> None:

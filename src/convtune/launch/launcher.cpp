@@ -290,6 +290,11 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
 
 torch::Library* hooks = nullptr;
 
+// PyTorch warns that one of its kernels is being overridden.
+struct Silence : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
 }  // namespace
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
@@ -302,6 +307,8 @@ EXPORTED void convtune_execute(const Word* program, Word device, const Word* bas
 
 EXPORTED void convtune_install(decltype(current_cuda_stream) stream_getter) {
   current_cuda_stream = stream_getter;
+  Silence silence;
+  const c10::WarningUtils::WarningHandlerGuard quiet(&silence);
   hooks = new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
     hooks->impl("convolution", torch::dispatch(key, TORCH_FN(convolution)));

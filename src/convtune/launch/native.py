@@ -109,11 +109,6 @@ def _build(path: Path) -> Path:
 def _open(path: Path) -> ctypes.CDLL:
     launcher = ctypes.CDLL(str(path))
     address, number = ctypes.c_void_p, ctypes.c_int64
-    for function, arguments, result in [
-        (launcher.convtune_execute, [address, number, address, address], None),
-        (launcher.convtune_install, [address], None),
-        (launcher.convtune_uninstall, [], None),
-        (launcher.convtune_forget_routes, [], None),
-    ]:
-        function.argtypes, function.restype = arguments, result
+    launcher.convtune_execute.argtypes = [address, number, address, address]
+    launcher.convtune_install.argtypes = [address]
     return launcher

@@ -1,7 +1,7 @@
 """The prepared winner for a problem, and what runs in its place when it cannot."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from convtune import notices
 from convtune.backends import registry
@@ -26,7 +26,7 @@ class Served:
     problem: Problem
     plan: Plan
     lean: Trial | None = None
-    limits: Limits = Limits()
+    limits: Limits = field(default_factory=Limits)
     insisted: bool = False
 
     def run(self, operands: Operands) -> Operands:
@@ -59,7 +59,7 @@ class Served:
 
     @functools.cached_property
     def _lean_plan(self) -> Plan | None:
-        return self.lean and _plan_for(self.problem, self.lean, self.limits)
+        return _plan_for(self.problem, self.lean, self.limits) if self.lean else None
 
 
 def serve(problem: Problem, settings: Settings) -> Served:

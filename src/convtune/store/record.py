@@ -60,7 +60,8 @@ def _decode_trial(record: object) -> Trial:
     config = _field(record, "config", dict)
     failure = None
     if (failed := _optional(record, "failure", dict)) is not None:
-        if (kind := failed.get("kind")) not in get_args(FailureKind):
+        kind: Any = failed.get("kind")
+        if kind not in get_args(FailureKind):
             raise ValueError(f"{kind!r} is not a kind of failure")
         failure = Failure(_field(failed, "message", str), kind)
     return Trial(

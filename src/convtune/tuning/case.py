@@ -110,7 +110,8 @@ class Case:
 
     def _worst_overall(self, out: torch.Tensor) -> torch.Tensor:
         if self._passed is None:  # Only NaN and infinity can be told, and they survive this.
-            return torch.linalg.vector_norm(out, math.inf) * 0
+            largest: torch.Tensor = torch.linalg.vector_norm(out, math.inf)
+            return largest * 0
         if out.stride() != self._passed.stride():
             out = self.problem.empty(out.shape).copy_(out)
         chunks = (_memory(tensor).split(_COMPARED_AT_ONCE) for tensor in (out, self._passed))
@@ -146,5 +147,7 @@ def _channel_sums(gradient: torch.Tensor) -> torch.Tensor:
 
 def _allocate(problem: Problem, shape: Shape, alignment: int) -> torch.Tensor:
     offset = alignment % MAX_ALIGNMENT // problem.dtype.itemsize
+    if (size := math.prod(shape) * problem.dtype.itemsize) >= 2**62:
+        raise MemoryError(f"a tensor of shape {shape} needs {size} bytes")
     memory = problem.empty([math.prod(shape) + offset])
     return memory.as_strided(shape, dense_strides(shape, problem.layout), offset)

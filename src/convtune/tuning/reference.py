@@ -1,6 +1,6 @@
 """Sampled elements of a result, in float64, straight from the definition.
 
-    y[n, k, p] = sum over c, r of x[n, group(k) * C + c, p * stride + r * dilation - low] * w[k, c, r]
+    y[n, k, p] = sum over c, r of x[n, group(k) * C + c, p*stride + r*dilation - low] * w[k, c, r]
 
 The two gradients sum the same products over the other indices. Only indexing, multiplying and
 summing are used, so the reference shares no code with any candidate.

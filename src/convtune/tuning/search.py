@@ -20,8 +20,10 @@ from convtune.tuning.trial import Candidate, Rig, failure_from, prepare
 
 NEAR_TIE = 1.02
 _FINALIST = 1.12  # Times the best cost.
-_MOST_FINALISTS = 4
-_WORTH_REFINING = 1.2
+_MOST_FINALISTS = 5
+_LONG_RUN_SECONDS = 0.02  # A run this long varies little.
+_WORTH_REFINING = 1.25
+_ALWAYS_TRIED = 12  # Of each list, whatever the time: PyTorch's own tuner tries 10.
 _MOST_COMPILERS = 16  # Each may hold a few hundred megabytes.
 
 
@@ -37,9 +39,9 @@ class Budget:
 
 
 BUDGETS = {
-    "quick": Budget(0.03, 0.0, 3, math.inf, 1.0),
-    "normal": Budget(0.08, 0.08, 5, 1.25, 1.0),
-    "thorough": Budget(2.0, 4.0, 15, 0.0, 10.0),
+    "quick": Budget(0.0, 0.0, 3, math.inf, 1.0),
+    "normal": Budget(0.05, 0.07, 5, 1.25, 1.0),
+    "thorough": Budget(2.0, 4.0, 15, 0.0, 40.0),
 }
 
 
@@ -126,8 +128,8 @@ class _Search:
         wanted = [c for c in passed if not (lean and c.trial.workspace_bytes)]
         return sorted(wanted, key=lambda candidate: candidate.trial.cost)
 
-    def _best_cost(self, lean: bool = False) -> float:
-        return next((candidate.trial.cost for candidate in self._ranked(lean)), math.inf)
+    def _best_cost(self) -> float:
+        return min((candidate.trial.cost for candidate in self._candidates), default=math.inf)
 
     def _try_algorithm(self, algorithm: Algorithm) -> None:
         configs = configs_of(algorithm, self._problem, self._limits)
@@ -138,7 +140,8 @@ class _Search:
             self._candidates.append(Candidate(Trial(algorithm.name, failure=skipped)))
             self._untried += [] if algorithm.compiles else [(algorithm, c) for c in configs]
         else:
-            self._try_configs(algorithm, configs, time.perf_counter() + self._budget.list_seconds)
+            deadline = time.perf_counter() + self._budget.list_seconds
+            self._try_configs(algorithm, configs, deadline, _ALWAYS_TRIED)
 
     def _reason_to_skip(self, algorithm: Algorithm) -> str | None:
         if algorithm.compiles and self._limits.effort == "quick":
@@ -151,7 +154,7 @@ class _Search:
         return None
 
     def _try_configs(
-        self, algorithm: Algorithm, configs: Sequence[Config], deadline: float
+        self, algorithm: Algorithm, configs: Sequence[Config], deadline: float, at_least: int = 0
     ) -> None:
         def prepared(config: Config) -> Candidate:
             return prepare(algorithm, self._problem, config, self._limits)
@@ -164,14 +167,13 @@ class _Search:
                 self._examine(candidate)
             return
         for index, config in enumerate(configs):
-            if time.perf_counter() > deadline and self._ranked():
+            if index >= at_least and time.perf_counter() > deadline and self._ranked():
                 self._untried += [(algorithm, rest) for rest in configs[index:]]
                 return
             self._examine(prepared(config))
 
     def _examine(self, candidate: Candidate) -> None:
-        lean = not candidate.trial.workspace_bytes
-        self._rig.examine(candidate, self._best_cost(lean))
+        self._rig.examine(candidate, self._best_cost())
         self._candidates.append(candidate)
 
     def _refine(self, algorithm: Algorithm, deadline: float) -> None:
@@ -198,17 +200,18 @@ class _Search:
                 self._examine(candidate)
 
     def _run_finals(self) -> None:
-        """Takes turns, so that a drifting clock or a busy neighbour hits every finalist alike."""
-        finalists = self._leaders(lean=False)
-        lean = [c for c in self._leaders(lean=True) if not any(c is f for f in finalists)]
-        for group, rounds in ((finalists, self._budget.final_rounds), (lean, 1)):
-            if len(group) > 1:
-                for candidate in group:
-                    candidate.samples.clear()
-                for _ in range(rounds):
-                    for candidate in group:
-                        self._rig.sample(candidate)
+        """Takes turns, so that a drifting clock or a busy neighbour hits every finalist alike.
 
-    def _leaders(self, lean: bool) -> list[Candidate]:
-        near = _FINALIST * self._best_cost(lean)
-        return [c for c in self._ranked(lean)[:_MOST_FINALISTS] if c.trial.cost <= near]
+        It goes on until the leader is a finalist, as a brief look can be too kind or too harsh.
+        """
+        timed: set[int] = set()
+        while (ranked := self._ranked()) and id(ranked[0]) not in timed:
+            best = ranked[0].trial.cost
+            finalists = [c for c in ranked[:_MOST_FINALISTS] if c.trial.cost <= _FINALIST * best]
+            timed.update(map(id, finalists))
+            for candidate in finalists:
+                candidate.samples.clear()
+            is_long = best > _LONG_RUN_SECONDS
+            for _ in range(min(len(finalists), 2) if is_long else self._budget.final_rounds):
+                for candidate in finalists:
+                    self._rig.sample(candidate, self._rig.repeats(best))

@@ -1,6 +1,7 @@
 """One candidate's way from configuration to Trial: prepare, run, check, time."""
 
 import dataclasses
+import math
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +15,7 @@ from convtune.problem import Problem
 from convtune.tuning.case import Case
 from convtune.tuning.timing import Timer
 
-_CLEAR_LOSER = 1.4  # Times the best cost so far.
-_SAMPLES = 2
+_CLEAR_LOSER = 3  # Times the best cost so far.
 _MOST_REPEATS = 16
 _FIRST_HOST_GUESS = 60e-6
 
@@ -79,17 +79,29 @@ class Rig:
     limits: Limits
 
     def examine(self, candidate: Candidate, best_cost: float) -> None:
-        """Checks the candidate, then times it as far as it stands a chance against `best_cost`."""
+        """Checks the candidate and takes a short look at its time. A clear loser runs only once."""
         if (plan := candidate.plan) is None:
             return
         try:
             at_least = self._check(candidate, plan)
-            if candidate.plan is not None and at_least > 3 * best_cost:
-                candidate.update(seconds=at_least)
-            elif candidate.plan is not None:
-                self._time(candidate, best_cost)
         except Exception as error:
             self._record(candidate, error)
+            return
+        if candidate.plan is None:
+            return
+        if at_least > max(_CLEAR_LOSER * best_cost, self.timer.sample_seconds):
+            candidate.update(seconds=at_least)
+            return
+        if math.isinf(best_cost):
+            self.sample(candidate, 1)
+            candidate.samples.clear()
+        # The same number of runs for rivals, so that the clock's own cost weighs on all alike.
+        self.sample(candidate, self.repeats(min(best_cost, candidate.trial.cost), brief=True))
+
+    def repeats(self, seconds: float, brief: bool = False) -> int:
+        """How many runs of this length make a sample."""
+        runs = min(self.timer.sample_seconds / max(seconds, 1e-9), _MOST_REPEATS)
+        return max(round(runs / (4 if brief else 1)), 1)
 
     def check(self, candidate: Candidate) -> None:
         if (plan := candidate.plan) is not None:
@@ -98,13 +110,10 @@ class Rig:
             except Exception as error:
                 self._record(candidate, error)
 
-    def sample(self, candidate: Candidate) -> None:
+    def sample(self, candidate: Candidate, repeats: int) -> None:
         """Takes one more sample. The trial's time is the median of all."""
         if (plan := candidate.plan) is None:
             return
-        known = candidate.trial.seconds
-        repeats = round(self.timer.sample_seconds / max(known, 1e-9)) if known else 1
-        repeats = min(max(repeats, 1), _MOST_REPEATS)
         try:
             operands = self.case.operands
             sample = self.timer.sample(lambda: plan.run(operands), repeats, candidate.host_seconds)
@@ -132,15 +141,6 @@ class Rig:
             candidate.fail(Failure(f"cannot be captured in a CUDA graph: {reason}", "error"))
         return at_least
 
-    def _time(self, candidate: Candidate, best_cost: float) -> None:
-        self.sample(candidate)
-        # A single run's time holds the clock's own cost, a few microseconds.
-        if candidate.trial.cost > _CLEAR_LOSER * best_cost + self.timer.sample_seconds / 40:
-            return
-        candidate.samples.clear()
-        for _ in range(_SAMPLES):
-            self.sample(candidate)
-
     def _record(self, candidate: Candidate, error: Exception) -> None:
         candidate.fail(failure_from(error))
         self.case.restore_inputs()  # Raises if the device itself is lost, and so ends the search.
@@ -150,8 +150,8 @@ def _measure_workspace(plan: Plan, operands: Operands) -> int:
     """What a run asks of PyTorch's allocator beyond its results. The user's peak stays as it is."""
 
     def requested() -> int:
-        statistics = torch.cuda.memory_stats_as_nested_dict(operands.a.device)
-        return int(statistics.get("requested_bytes", {}).get("all", {}).get("allocated", 0))
+        counters = torch.cuda.memory_stats_as_nested_dict(operands.a.device)
+        return int(counters.get("requested_bytes", {}).get("all", {}).get("allocated", 0))
 
     before = requested()
     done = plan.run(operands)

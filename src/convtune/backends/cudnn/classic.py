@@ -41,6 +41,7 @@ _INTERFACES = {
 NAMES = tuple(dict.fromkeys(name for each in _INTERFACES.values() for name in each.algorithms))
 
 _USES_ATOMICS = ("ALGO_0", "ALGO_3")
+_GENERAL = ("IMPLICIT_GEMM", "GEMM", "DIRECT", *_USES_ATOMICS)
 _DEFAULT_MATH, _TENSOR_CORE_MATH, _FMA_MATH = 0, 1, 3
 
 
@@ -65,6 +66,9 @@ class Classic(Algorithm):
         except (LibraryError, AttributeError) as error:  # The interface is deprecated, and may go.
             return Declined(f"cuDNN does not run it on this problem: {error}")
         return ProgramPlan(problem, described.calls(number, workspace), workspace, owns=described)
+
+    def fastest_possible(self, problem: Problem) -> float:
+        return cudnn.fastest_without_tensor_cores(problem) if self.name in _GENERAL else 0.0
 
     def _objection(self, problem: Problem, limits: Limits) -> Declined | None:
         names = _INTERFACES[problem.direction].algorithms

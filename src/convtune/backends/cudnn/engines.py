@@ -17,6 +17,7 @@ from convtune.backends.cudnn.graph import Choice, Engine, Graph, Heuristic, Note
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Config
 from convtune.errors import LibraryError
+from convtune.hardware import hardware_of
 from convtune.launch import driver
 from convtune.problem import Problem
 
@@ -74,10 +75,7 @@ class Engines(Algorithm):
             leaders.setdefault(choice.engine, choice)
         with torch.cuda.device(problem.device):
             graph = _graph(problem)
-            turned = [
-                _neighbours(choice, graph.engine(choice.engine))
-                for choice in list(leaders.values())[:_REFINED_ENGINES]
-            ]
+            turned = [_neighbours(c, graph) for c in list(leaders.values())[:_REFINED_ENGINES]]
             return [_as_config(c) for rank in itertools.zip_longest(*turned) for c in rank if c]
 
     def _objection(self, engine: Engine, problem: Problem, limits: Limits) -> str | None:
@@ -100,6 +98,9 @@ class FallbackEngines(Engines):
     name = "cudnn_fallback"
     _lists = (Heuristic.FALLBACK,)
 
+    def fastest_possible(self, problem: Problem) -> float:
+        return library.fastest_without_tensor_cores(problem)
+
 
 class CompiledEngines(Engines):
     """Engines that generate and compile a kernel for the problem."""
@@ -107,6 +108,11 @@ class CompiledEngines(Engines):
     name = "cudnn_compiled"
     compiles = True
     _lists = (Heuristic.A, Heuristic.B, Heuristic.FALLBACK)
+
+    def fastest_possible(self, problem: Problem) -> float:
+        """Each takes a second to compile. They win on depthwise problems, and on others hardly."""
+        floors = 3 if problem.weight[1] == 1 and problem.groups > 1 else 40
+        return floors * hardware_of(problem.device).floor(problem)
 
 
 def _graph(problem: Problem) -> Graph:
@@ -133,13 +139,15 @@ def _as_choice(config: Config) -> Choice | None:
     return Choice(config["engine"], tuple(sorted((int(k[1:]), v) for k, v in knobs.items())))
 
 
-def _neighbours(choice: Choice, engine: Engine) -> Iterator[Choice]:
-    """Nearest values first, taking the knobs in turn."""
+def _neighbours(choice: Choice, graph: Graph) -> Iterator[Choice]:
+    """Most values in a knob's range have no kernel. Those that the heuristics use come first."""
     current = dict(choice.knobs)
-    turns = []
-    for knob, allowed in engine.knobs.items():
-        value = current.get(knob, allowed.start)
-        others = sorted((v for v in allowed[:128] if v != value), key=lambda v: abs(v - value))
-        turns.append([current | {knob: other} for other in others])
-    for rank in itertools.zip_longest(*turns):
-        yield from (Choice(choice.engine, tuple(sorted(k.items()))) for k in rank if k)
+    related = [c for c in graph.suggestions(Heuristic.A) if c.engine == choice.engine]
+    turns = [turn for other in related for turn in other.knobs]
+    for step in (1, -1, 2, -2):
+        for knob, allowed in graph.engine(choice.engine).knobs.items():
+            if (value := current.get(knob, allowed.start) + step * allowed.step) in allowed:
+                turns.append((knob, value))
+    for knob, value in dict.fromkeys(turns):
+        if current.get(knob) != value:
+            yield Choice(choice.engine, tuple(sorted((current | {knob: value}).items())))

@@ -117,7 +117,7 @@ class Graph:
         pack = Result(created)
 
         def put(attribute: Attribute, values: list[Argument]) -> Call:
-            arguments = [pack, *map(int, attribute), len(values), Pointer(values)]
+            arguments: list[Argument] = [pack, *map(int, attribute), len(values), Pointer(values)]
             return Call(library.cudnnBackendSetAttribute, arguments)
 
         return [
@@ -151,10 +151,10 @@ def operation_of(problem: Problem) -> Descriptor:
         Attribute(alpha + 2, Type.DESCRIPTOR): Descriptor(Kind.CONVOLUTION, convolution),
     }
     alignments = (*problem.alignment, MAX_ALIGNMENT)
-    for number, *operand in zip(
+    for number, slot, shape, alignment in zip(
         operand_attributes, _OPERAND_SLOTS, problem.shapes, alignments, strict=True
     ):
-        attributes[Attribute(number, Type.DESCRIPTOR)] = _tensor(problem, *operand)
+        attributes[Attribute(number, Type.DESCRIPTOR)] = _tensor(problem, slot, shape, alignment)
     return Descriptor(kind, attributes)
 
 

@@ -9,6 +9,7 @@ import torch
 
 from convtune.backends.base import Declined
 from convtune.errors import LibraryError
+from convtune.hardware import hardware_of
 from convtune.launch import driver
 from convtune.launch.libraries import load_library
 from convtune.launch.program import Call, Slot
@@ -61,6 +62,13 @@ def handle(device: torch.device) -> int:
 
 def set_stream_call(device: torch.device) -> Call:
     return Call(library().cudnnSetStream, [handle(device), Slot.STREAM])
+
+
+def fastest_without_tensor_cores(problem: Problem) -> float:
+    """cuDNN's general kernels reach a quarter of the memory's bandwidth at best."""
+    hardware = hardware_of(problem.device)
+    moving = 4 * problem.bytes_moved / hardware.bandwidth
+    return max(problem.operations / hardware.scalar_rate, moving)
 
 
 def compute_type(problem: Problem) -> int:

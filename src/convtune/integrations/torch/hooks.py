@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,11 @@ def _switch_to(settings: Settings | None) -> None:
 
 def _install_python() -> Callable[[], object]:
     library = torch.library.Library("aten", "IMPL")
-    for key in ("CPU", "CUDA"):
-        library.impl("convolution", _convolution, key)
-        library.impl("convolution_backward", _convolution_backward, key)
+    with warnings.catch_warnings():  # PyTorch warns that one of its kernels is being overridden.
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key in ("CPU", "CUDA"):
+            library.impl("convolution", _convolution, key)
+            library.impl("convolution_backward", _convolution_backward, key)
     return library._destroy
 
 
@@ -81,7 +84,7 @@ def _forget_native_routes() -> None:
 
 def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps torch.compile out of a kernel, without paying a second or two to import it."""
-    shielded = torch._disable_dynamo(kernel)
+    shielded = torch._compile._disable_dynamo(kernel)
 
     def run(*arguments: Any) -> Any:
         return (shielded if "torch._dynamo" in sys.modules else kernel)(*arguments)
