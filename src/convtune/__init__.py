@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from convtune.decision import Decision, Trial
     from convtune.functional import conv, conv_transpose
     from convtune.integrations.torch.hooks import disable, enable, enabled, is_enabled
+    from convtune.log.reader import read_log
+    from convtune.log.values import InvalidLog, LogRecord, LogResult
     from convtune.problem import Problem
     from convtune.runtime.api import algorithms, profile, register, stats, tune, unregister
 
@@ -27,6 +29,8 @@ _HOMES = {
     "decision": ("Decision", "Trial"),
     "functional": ("conv", "conv_transpose"),
     "integrations.torch.hooks": ("disable", "enable", "enabled", "is_enabled"),
+    "log.reader": ("read_log",),
+    "log.values": ("InvalidLog", "LogRecord", "LogResult"),
     "problem": ("Problem",),
     "runtime.api": ("algorithms", "profile", "register", "stats", "tune", "unregister"),
 }
@@ -35,9 +39,12 @@ __all__ = [
     "ConvtuneError",
     "ConvtuneWarning",
     "Decision",
+    "InvalidLog",
     "InvalidProblem",
     "InvalidSetting",
     "InvalidWorkload",
+    "LogRecord",
+    "LogResult",
     "NoAlgorithmWorked",
     "NotTuned",
     "Problem",
@@ -52,6 +59,7 @@ __all__ = [
     "enabled",
     "is_enabled",
     "profile",
+    "read_log",
     "register",
     "stats",
     "tune",

@@ -12,7 +12,7 @@ from convtune.formats.selection import Entry, Selection
 from convtune.formats.workloads import read_workload
 from convtune.hardware import hardware_of
 
-_SETTINGS = ("mode", "effort", "workspace_limit", "deterministic", "cache_dir")
+_SETTINGS = ("mode", "effort", "workspace_limit", "deterministic", "cache_dir", "log")
 
 
 def settings_of(options: Namespace) -> dict[str, object]:

@@ -43,9 +43,9 @@ def build_parser() -> argparse.ArgumentParser:
         return added
 
     measuring = (_workloads_and_device, _json, _selection, _settings)
-    command("tune", "tune a workload and store the decisions", *measuring)
+    command("tune", "tune a workload and store the decisions", *measuring, _log)
     command("bench", "time convtune beside PyTorch and the floor", *measuring, _output)
-    run = command("run", "run an unchanged PyTorch program, tuned", _program, _settings)
+    run = command("run", "run an unchanged PyTorch program, tuned", _program, _settings, _log)
     run.usage = "%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS...]"
     command("shapes", "print a workload's convolutions as CSV", _workloads, _json, _selection)
     command("doctor", "show what convtune can use on this machine", _json, _settings)
@@ -69,6 +69,11 @@ def _json(parser: argparse.ArgumentParser) -> None:
 def _output(parser: argparse.ArgumentParser) -> None:
     help = "append a line of JSON to FILE as each problem finishes"
     parser.add_argument("--output", type=Path, metavar="FILE", help=help)
+
+
+def _log(parser: argparse.ArgumentParser) -> None:
+    help = "append a record of each tuning to FILE; outranks CONVTUNE_LOG"
+    parser.add_argument("--log", metavar="FILE", help=help)
 
 
 def _program(parser: argparse.ArgumentParser) -> None:

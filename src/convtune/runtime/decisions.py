@@ -16,6 +16,7 @@ from convtune.decision import Decision, Trial
 from convtune.errors import ConvtuneError, NotTuned
 from convtune.hardware import hardware_of
 from convtune.launch import native
+from convtune.log.writer import log_tuning
 from convtune.problem import Problem
 from convtune.runtime import state
 from convtune.settings import EFFORTS, Settings
@@ -107,6 +108,8 @@ def find_or_tune(problem: Problem, settings: Settings) -> Decision:
         key = Key.of(problem, limits, algorithms)
         _known[settings.cache_dir, key.path, problem.device] = decision
         Store(settings.cache_dir).save(key, decision)
+        if settings.log is not None:
+            log_tuning(settings.log, key, decision)
         return decision
 
 
