@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from convtune import arguments
 from convtune.arguments import Padding, Pairs, PerAxis
@@ -28,30 +30,31 @@ def conv(
 
     `padding` also takes a (low, high) pair for each axis, and "same" with any stride.
     `algorithm` is None to tune, "default" for the heuristic choice, or one algorithm's name.
+    Under torch.func, forward-mode AD and torch.jit.trace it is PyTorch's operator that is called,
+    which enable() tunes.
     """
     x, weight, bias = _operands(input, weight, bias)
-    rank = weight.dim() - 2
-    check_channels(tuple(x.shape), tuple(weight.shape), groups)
-    _check_bias(bias, weight.shape[0])
+    x_shape, w_shape, rank = _shape(x), _shape(weight), weight.dim() - 2
+    check_channels(x_shape, w_shape, groups)
+    _check_bias(bias, w_shape[0])
     stride = arguments.per_axis("stride", stride, rank)
     dilation = arguments.per_axis("dilation", dilation, rank)
-    reach = arguments.filter_reach(weight.shape[2:], dilation)
-    pairs = arguments.padding_pairs(padding, arguments.same_totals(x.shape[2:], reach, stride))
+    reach = arguments.filter_reach(w_shape[2:], dilation)
+    pairs = arguments.padding_pairs(padding, arguments.same_totals(x_shape[2:], reach, stride))
     axes = [
-        Axis(x.shape[2 + i], weight.shape[2 + i], stride[i], dilation[i], *pairs[i])
-        for i in range(rank)
+        Axis(x_shape[2 + i], w_shape[2 + i], stride[i], dilation[i], *pairs[i]) for i in range(rank)
     ]
     for index, axis in enumerate(axes):
         check_fit(index, axis)
 
     if _is_modelled(x, weight, algorithm):
-        shape = [x.shape[0], weight.shape[0], *(axis.outputs for axis in axes)]
+        shape = [x_shape[0], w_shape[0], *(axis.outputs for axis in axes)]
         out = _convolve(
             x, weight, bias, "forward", shape, stride, pairs, dilation, groups, algorithm
         )
     else:
-        padded, zeros = F.pad(x, _pad_amounts(pairs, 1)), [0] * rank
-        out = torch.convolution(padded, weight, bias, stride, zeros, dilation, False, zeros, groups)
+        pytorchs = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
+        out = pytorchs(F.pad(x, _pad_amounts(pairs, 1)), weight, bias, stride, 0, dilation, groups)
     return out if x.dim() == input.dim() else out.squeeze(0)
 
 
@@ -69,14 +72,14 @@ def conv_transpose(
 ) -> torch.Tensor:
     """A transposed convolution. With padding "same", each size is multiplied by its stride."""
     x, weight, bias = _operands(input, weight, bias)
-    rank = weight.dim() - 2
-    if x.shape[1] != weight.shape[0]:
+    x_shape, w_shape, rank = _shape(x), _shape(weight), weight.dim() - 2
+    if x_shape[1] != w_shape[0]:
         raise InvalidProblem(
-            f"the input's channels must equal weight[0]: input={tuple(x.shape)} has {x.shape[1]}, "
-            f"but weight={tuple(weight.shape)} takes {weight.shape[0]}"
+            f"the input's channels must equal weight[0]: input={x_shape} has {x_shape[1]}, "
+            f"but weight={w_shape} takes {w_shape[0]}"
         )
-    channels = weight.shape[1] * arguments.whole_numbers("groups", [groups], 1)[0]
-    check_channels((1, channels, *x.shape[2:]), tuple(weight.shape), groups)
+    channels = w_shape[1] * arguments.whole_numbers("groups", [groups], 1)[0]
+    check_channels((1, channels, *x_shape[2:]), w_shape, groups)
     _check_bias(bias, channels)
     stride = arguments.per_axis("stride", stride, rank)
     dilation = arguments.per_axis("dilation", dilation, rank)
@@ -86,19 +89,19 @@ def conv_transpose(
             "output_padding must be less than stride or dilation on each axis: "
             f"output_padding={extra}, stride={stride}, dilation={dilation}"
         )
-    reach = arguments.filter_reach(weight.shape[2:], dilation)
+    reach = arguments.filter_reach(w_shape[2:], dilation)
     pairs = arguments.padding_pairs(padding, [max(reach[i] - stride[i], 0) for i in range(rank)])
     if isinstance(padding, str) and padding.lower() == "same":
         extra = tuple(extra[i] + max(stride[i] - reach[i], 0) for i in range(rank))
     # What is cut from each end of the full result; output padding gives some back.
     cuts = tuple((low, high - more) for (low, high), more in zip(pairs, extra, strict=True))
-    sizes = [(x.shape[2 + i] - 1) * stride[i] + reach[i] - sum(cuts[i]) for i in range(rank)]
+    sizes = [(x_shape[2 + i] - 1) * stride[i] + reach[i] - sum(cuts[i]) for i in range(rank)]
     if min(sizes) < 1:
         raise InvalidProblem(f"padding={pairs} must leave an output, but its size would be {sizes}")
 
     if not _is_modelled(x, weight, algorithm):
-        zeros = [0] * rank
-        full = torch.convolution(x, weight, None, stride, zeros, dilation, True, zeros, groups)
+        pytorchs = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[rank - 1]
+        full = pytorchs(x, weight, None, stride, 0, 0, groups, dilation)
         out = F.pad(full, _pad_amounts(cuts, -1))
         out = out if bias is None else out + bias.view(-1, *[1] * rank)
     else:
@@ -107,7 +110,9 @@ def conv_transpose(
         source = F.pad(x, _pad_amounts(beyond, 1)) if any(high for _, high in beyond) else x
         pairs = tuple((low, max(high, 0)) for low, high in cuts)
         window = (stride, pairs, dilation, groups, algorithm)
-        out = _convolve(source, weight, bias, "backward_input", [len(x), channels, *sizes], *window)
+        out = _convolve(
+            source, weight, bias, "backward_input", [x_shape[0], channels, *sizes], *window
+        )
     return out if x.dim() == input.dim() else out.squeeze(0)
 
 
@@ -164,7 +169,7 @@ def _operands(input: Any, weight: Any, bias: Any) -> tuple[torch.Tensor, torch.T
 
 
 def _check_bias(bias: torch.Tensor | None, channels: int) -> None:
-    if bias is not None and tuple(bias.shape) != (channels,):
+    if bias is not None and _shape(bias) != (channels,):
         raise InvalidProblem(
             f"bias needs one entry per output channel: there are {channels}, "
             f"but bias has shape {tuple(bias.shape)}"
@@ -172,10 +177,32 @@ def _check_bias(bias: torch.Tensor | None, channels: int) -> None:
 
 
 def _is_modelled(x: torch.Tensor, weight: torch.Tensor, algorithm: str | None) -> bool:
-    known = x.dtype in arguments.DTYPES.values() and x.device.type in ("cpu", "cuda")
-    if not known and algorithm not in (None, "default", "pytorch"):
-        raise Unsupported(f"{algorithm} cannot run {x.dtype} on {x.device}: only PyTorch can")
-    return known and x.numel() > 0 and weight.numel() > 0
+    if (obstacle := _obstacle(x)) and algorithm not in (None, "default", "pytorch"):
+        raise Unsupported(f"{algorithm} cannot run {obstacle}: only PyTorch can")
+    return obstacle is None and x.numel() > 0 and weight.numel() > 0
+
+
+def _obstacle(x: torch.Tensor) -> str | None:
+    if x.dtype not in arguments.DTYPES.values() or x.device.type not in ("cpu", "cuda"):
+        return f"{x.dtype} on {x.device}"
+    if is_tracing():  # The trace would hold for these shapes only.
+        return "under torch.jit.trace"
+    # A custom operator has no forward derivative, and PyTorch would silently take it for zero.
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "under torch.func or forward-mode AD"
+    return None
+
+
+def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Plain numbers, even under torch.jit.trace, which would hand out tensors."""
+    if not is_tracing():
+        return tuple(tensor.shape)
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return tuple(tensor.shape)
+    finally:
+        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
 
 
 def _pad_amounts(pairs: Pairs, sign: int) -> list[int]:

@@ -49,3 +49,8 @@ def in_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
 def alignment_of(tensor: torch.Tensor) -> int:
     address = tensor.data_ptr() | MAX_ALIGNMENT
     return address & -address
+
+
+def is_misaligned(tensor: torch.Tensor) -> bool:
+    """Below its own element's size, as weights mapped from a safetensors file can be."""
+    return alignment_of(tensor) < tensor.dtype.itemsize

@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 
@@ -26,7 +25,14 @@ class Custom(Algorithm):
         return [{}]
 
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
-        return TensorPlan(problem, partial(self._function, problem))
+        def fill(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+            # Inside an operator autograd is shut off. Entering the mode that already holds opens
+            # it again, so that a function which passed its trial with autograd also runs later.
+            with torch.inference_mode(torch.is_inference_mode_enabled()), torch.no_grad():
+                # Aliases, so that a call such as unsqueeze_ cannot reshape the caller's tensors.
+                self._function(problem, a.detach(), b.detach(), out.detach())
+
+        return TensorPlan(problem, fill)
 
 
 def _fingerprint(function: UserFunction) -> str:

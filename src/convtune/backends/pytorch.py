@@ -12,7 +12,7 @@ from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan
 from convtune.decision import Config
 from convtune.hardware import hardware_of
 from convtune.layouts import Layout, in_layout
-from convtune.problem import Problem
+from convtune.problem import Axis, Problem
 
 
 class PyTorch(Algorithm):
@@ -33,6 +33,8 @@ class PyTorchOtherLayout(Algorithm):
             return Declined("both layouts are the same memory order for these shapes")
         if problem.rank == 1 and problem.layout == "channels_last":
             return Declined("PyTorch already turns 1-D problems channels-first")
+        if problem.device.type == "cpu" and not all(map(_reads_input, problem.axes)):
+            return Declined("every window lies in the padding, which crashes oneDNN's kernels")
         return _against_flags(problem, limits) or [{}]
 
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
@@ -48,6 +50,13 @@ class PyTorchOtherLayout(Algorithm):
     def fastest_possible(self, problem: Problem) -> float:
         # Every tensor is read or written twice more, to be copied.
         return 3 * problem.bytes_moved / hardware_of(problem.device).bandwidth
+
+
+def _reads_input(axis: Axis) -> bool:
+    shifts = (tap * axis.dilation - axis.low for tap in range(axis.taps))
+    # For each tap, the first output at which it has left the low padding.
+    firsts = ((max(-(shift // axis.stride), 0), shift) for shift in shifts)
+    return any(p < axis.outputs and p * axis.stride + shift < axis.size for p, shift in firsts)
 
 
 def _against_flags(problem: Problem, limits: Limits) -> Declined | None:

@@ -14,6 +14,7 @@
 #include <torch/library.h>
 
 #include <array>
+#include <atomic>
 #include <mutex>
 #include <string_view>
 #include <unordered_map>
@@ -205,6 +206,13 @@ class Table {
 
 Table& table = *new Table;  // Never destroyed: other threads may convolve while the process exits.
 
+std::atomic<bool> enabled = false;  // The hooks can outlast disable(): see hooks.py.
+
+// torch.jit.trace records what these operators call, and would see nothing of a program.
+bool is_left_to_pytorch() {
+  return !enabled || c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
+}
+
 torch::jit::Stack ask_python(const char* name, const Tensor& operand, torch::jit::Stack stack) {
   const auto key = operand.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   c10::Dispatcher::singleton().findSchemaOrThrow(name, "").redispatchBoxed(
@@ -217,15 +225,17 @@ torch::jit::Stack ask_python(const char* name, const Tensor& operand, torch::jit
 Tensor convolution(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias_given,
                    IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, bool transposed,
                    IntArrayRef output_padding, Word groups) {
+  const auto by_pytorch = [&] {
+    return at::native::convolution(input, weight, bias_given, stride, padding, dilation, transposed,
+                                   output_padding, groups);
+  };
+  if (is_left_to_pytorch()) return by_pytorch();
   const Tensor bias = bias_given.value_or(Tensor());
   const Signature signature(0, input, weight, bias, stride, padding, dilation, transposed,
                             output_padding, groups);
   if (const auto route = table.find(signature)) {
     const Job& job = route->first;
-    if (!job.program) {
-      return at::native::convolution(input, weight, bias_given, stride, padding, dilation,
-                                     transposed, output_padding, groups);
-    }
+    if (!job.program) return by_pytorch();
     const Operands operands = route->arrange({input, weight, bias});
     if (const Tensor out = run(job, operands, operands[2]); out.defined()) {
       if (bias.defined() && !job.fuses_bias) {
@@ -248,6 +258,11 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
     at::OptionalIntArrayRef bias_sizes, IntArrayRef stride, IntArrayRef padding,
     IntArrayRef dilation, bool transposed, IntArrayRef output_padding, Word groups,
     std::array<bool, 3> wanted) {
+  const auto by_pytorch = [&](const Tensor& gradient, std::array<bool, 3> mask) {
+    return at::native::convolution_backward(gradient, input, weight, bias_sizes, stride, padding,
+                                            dilation, transposed, output_padding, groups, mask);
+  };
+  if (is_left_to_pytorch()) return by_pytorch(grad_output, wanted);
   const Signature signature(1, grad_output, input, weight, bias_sizes.value_or(IntArrayRef()),
                             stride, padding, dilation, transposed, output_padding, groups,
                             wanted[0], wanted[1], wanted[2]);
@@ -259,9 +274,7 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
                                       wanted[2] && !for_weight.program};
     Tensor grad_input, grad_weight, grad_bias;
     if (left[0] || left[1] || left[2] || !(wanted[0] || wanted[1])) {
-      std::tie(grad_input, grad_weight, grad_bias) = at::native::convolution_backward(
-          operands[0], input, weight, bias_sizes, stride, padding, dilation, transposed,
-          output_padding, groups, left);
+      std::tie(grad_input, grad_weight, grad_bias) = by_pytorch(operands[0], left);
     }
     if (for_input.program) grad_input = run(for_input, operands, {});
     if (for_weight.program) {
@@ -320,6 +333,7 @@ EXPORTED void convtune_uninstall() {
   delete std::exchange(hooks, nullptr);
 }
 
-EXPORTED void convtune_forget_routes() {
+EXPORTED void convtune_reset(int is_enabled) {
   table.clear();
+  enabled = is_enabled;
 }

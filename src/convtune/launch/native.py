@@ -75,12 +75,15 @@ def _find_or_build(settings: Settings) -> Path:
     for path in places:
         if os.access(path, os.R_OK):
             return path
+    found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
+    if not (compiler := shlex.split(os.environ.get("CXX") or found)):
+        raise LibraryError("it needs a C++ compiler, and none is on PATH or in CXX")
     if settings.verbose:
         notices.say("compiling the launcher for this PyTorch installation (once)")
     try:
-        return _build(places[0])
+        return _build(compiler, places[0])
     except OSError:  # A home folder that cannot be written.
-        return _build(places[1])
+        return _build(compiler, places[1])
 
 
 def _flags() -> list[str]:
@@ -88,10 +91,7 @@ def _flags() -> list[str]:
     return ["-O1", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-w", abi]
 
 
-def _build(path: Path) -> Path:
-    found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
-    if not (compiler := shlex.split(os.environ.get("CXX") or found)):
-        raise LibraryError("it needs a C++ compiler, and none is on PATH or in CXX")
+def _build(compiler: list[str], path: Path) -> Path:
     with replacing(path) as draft:
         draft.touch()
         command = [*compiler, *_flags(), f"-I{_TORCH / 'include'}", str(_SOURCE), "-o", str(draft)]

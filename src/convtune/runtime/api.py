@@ -1,7 +1,11 @@
 """The public functions that work on Problems."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TypeVar
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from convtune.backends import registry
 from convtune.backends.custom import Custom, UserFunction
@@ -38,7 +42,8 @@ def profile(problem: Problem, name: str, **settings: object) -> Trial:
     """Checks and times one algorithm, in its best configuration. A failed run is a failed Trial."""
     chosen = state.current_settings(**settings)
     try:
-        return serving.profile_named(_checked(problem), name, chosen)
+        with _real_tensors():
+            return serving.profile_named(_checked(problem), name, chosen)
     except Exception as error:
         if not (isinstance(error, Unsupported) or is_out_of_memory(error)):
             raise
@@ -47,7 +52,8 @@ def profile(problem: Problem, name: str, **settings: object) -> Trial:
 
 def tune(problem: Problem, **settings: object) -> Decision:
     """The stored decision, or else a new one, which is stored. The mode does not matter here."""
-    return decisions.find_or_tune(_checked(problem), state.current_settings(**settings))
+    with _real_tensors():
+        return decisions.find_or_tune(_checked(problem), state.current_settings(**settings))
 
 
 def register(name: str) -> Callable[[Function], Function]:
@@ -71,6 +77,12 @@ def unregister(name: str) -> None:
 def _field_changed() -> None:
     decisions.forget()
     state.announce_change()
+
+
+def _real_tensors() -> contextlib.AbstractContextManager[object]:
+    """A dispatch mode, such as FakeTensorMode, would fake the trials or be timed with them."""
+    in_a_mode = torch._C._len_torch_dispatch_stack()
+    return _disable_current_modes() if in_a_mode else contextlib.nullcontext()
 
 
 def _checked(problem: Problem) -> Problem:

@@ -46,11 +46,13 @@ class Served:
         with decisions.inside_convtune(), trial_mode(self.problem):
             return stand_in.run(operands)
 
-    def _stand_in(self, error: Exception) -> Plan | None:
+    def _stand_in(self, error: Exception) -> "Served | Plan | None":
         if self.insisted:
             return None
         if is_out_of_memory(error):
-            return self._lean_plan or stock_plan(self.problem)
+            # If the lean one fails too, which it will if it is the winner itself, PyTorch runs.
+            lean = self._lean_plan
+            return Served(self.problem, lean) if lean else stock_plan(self.problem)
         if isinstance(error, Unsupported | LibraryError):
             message = f"PyTorch runs {self.problem} in place of the winner: {summary(error)}"
             notices.warn_once("stand-in", message)

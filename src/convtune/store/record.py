@@ -11,6 +11,7 @@ from convtune.store.key import Key
 FORMAT = 1
 
 T = TypeVar("T")
+Number = TypeVar("Number", int, float)
 
 
 def encode(key: Key, decision: Decision) -> dict[str, Any]:
@@ -40,7 +41,7 @@ def decode(record: object, key: Key, problem: Problem) -> Decision:
     best = _winner(trials, _field(record, "best", int))
     lean_index = _optional(record, "best_no_workspace", int)
     lean = None if lean_index is None else _winner(trials, lean_index)
-    return Decision(problem, best, lean, trials, effort, _field(record, "tuning_seconds", float))
+    return Decision(problem, best, lean, trials, effort, _amount(record, "tuning_seconds", float))
 
 
 def _encode_trial(trial: Trial) -> dict[str, Any]:
@@ -67,9 +68,9 @@ def _decode_trial(record: object) -> Trial:
     return Trial(
         algorithm=_field(record, "algorithm", str),
         config={name: _field(config, name, int) for name in config},
-        seconds=_field(record, "seconds", float) if failure is None else None,
-        host_seconds=_field(record, "host_seconds", float),
-        workspace_bytes=_field(record, "workspace_bytes", int),
+        seconds=_amount(record, "seconds", float) if failure is None else None,
+        host_seconds=_amount(record, "host_seconds", float),
+        workspace_bytes=_amount(record, "workspace_bytes", int),
         error=_optional(record, "error", float),
         failure=failure,
     )
@@ -87,6 +88,12 @@ def _field(record: object, name: str, kind: type[T]) -> T:
         value = float(value)  # Other JSON writers drop the ".0".
     if not isinstance(value, kind) or isinstance(value, bool):
         raise ValueError(f"{name!r} must be of type {kind.__name__}, got {value!r:.40}")
+    return value
+
+
+def _amount(record: object, name: str, kind: type[Number]) -> Number:
+    if not 0 <= (value := _field(record, name, kind)) < 2**63:  # Negated so that NaN fails too.
+        raise ValueError(f"{name!r} must be finite and not negative, got {value!r:.40}")
     return value
 
 

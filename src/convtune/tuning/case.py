@@ -13,6 +13,7 @@ from convtune.tuning.reference import sample_result
 
 _COMPARED_AT_ONCE = 1 << 26
 _TF32_ROUNDOFF = 2.0**-11
+_WATCHED_ELEMENTS = 64  # Of each input.
 
 
 def tolerance(problem: Problem) -> float:
@@ -71,7 +72,7 @@ class Case:
         if self._bias_gradient is not None and done.bias is not None:
             sums = self._bias_gradient
             sampled = sampled.maximum(_worst(done.bias, sums, _scale(sums)))
-        changed = self._input_checksum() != self._checksum
+        changed = self._inputs_changed()
         figures = torch.stack([sampled, self._worst_overall(out).double(), changed.double()])
         error, overall, inputs_changed = figures.tolist()  # The one synchronisation.
 
@@ -92,7 +93,7 @@ class Case:
 
     def restore_inputs(self) -> None:
         """After a candidate raised, and may have left anything behind."""
-        if self._input_checksum() != self._checksum:
+        if self._inputs_changed():
             self._draw_inputs()
 
     def _draw_inputs(self) -> None:
@@ -103,10 +104,17 @@ class Case:
             reach = 1.0 if tensor.dim() == 1 else bound
             _memory(tensor).uniform_(-reach, reach, generator=generator)
 
+    def _inputs_changed(self) -> torch.Tensor:
+        return (self._input_checksum() != self._checksum).any()
+
     def _input_checksum(self) -> torch.Tensor:
+        """A sum notices any one element. It misses a flip or a negation, which a few show."""
         integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[self.problem.dtype.itemsize]
-        sums = [_memory(tensor).view(integers).sum(dtype=integers) for tensor in self._inputs]
-        return torch.stack(sums).sum()
+        parts = []
+        for bits in (_memory(tensor).view(integers) for tensor in self._inputs):
+            step = len(bits) // _WATCHED_ELEMENTS | 1  # Odd, so as not to stay in one channel.
+            parts += [bits.sum(0, keepdim=True, dtype=integers), bits[::step]]
+        return torch.cat(parts)
 
     def _worst_overall(self, out: torch.Tensor) -> torch.Tensor:
         if self._passed is None:  # Only NaN and infinity can be told, and they survive this.

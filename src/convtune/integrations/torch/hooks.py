@@ -18,6 +18,9 @@ from convtune.settings import Settings
 
 _lock = threading.RLock()
 _installed: tuple[ctypes.CDLL | None, Callable[[], object]] | None = None  # And how to undo it.
+# The program's scope, then each open enabled() block. The last one holds. Blocks of different
+# threads can end in any order, so each removes its own entry.
+_scopes: dict[object, Settings | None] = {"program": None}
 
 
 def enable(**settings: object) -> None:
@@ -31,26 +34,36 @@ def disable() -> None:
 
 
 def is_enabled() -> bool:
-    return _installed is not None
+    return _is_active(state.enabled_settings())
 
 
 @contextlib.contextmanager
 def enabled(**settings: object) -> Iterator[None]:
     """Like enable(), until the block ends; then whatever held before holds again."""
-    before = state.enabled_settings()
-    _switch_to(state.current_settings(**settings))
+    scope = object()
+    _switch_to(state.current_settings(**settings), scope)
     try:
         yield
     finally:
-        _switch_to(before)
+        with _lock:
+            del _scopes[scope]
+            _switch_to(next(reversed(_scopes.values())))
 
 
-def _switch_to(settings: Settings | None) -> None:
+def _is_active(settings: Settings | None) -> bool:
+    return settings is not None and settings.mode != "off"
+
+
+def _switch_to(settings: Settings | None, new_scope: object = None) -> None:
     global _installed
-    active = settings is not None and settings.mode != "off"
+    active = _is_active(settings)
     launcher = native.for_settings(settings) if settings and active else None
     with _lock:
-        if _installed is not None and not (active and _installed[0] is launcher):
+        _scopes[new_scope or next(reversed(_scopes))] = settings
+        # PyTorch frees a removed kernel even while another thread is inside it. So if there are
+        # other threads, the hooks stay, and pass every call on.
+        alone = len(sys._current_frames()) == 1
+        if _installed is not None and (_installed[0] is not launcher if active else alone):
             _installed[1]()
             _installed = None
         state.set_enabled(settings)
@@ -77,9 +90,9 @@ def _install_native(launcher: ctypes.CDLL) -> Callable[[], object]:
     return launcher.convtune_uninstall
 
 
-def _forget_native_routes() -> None:
+def _reset_launcher() -> None:
     if (launcher := native.loaded()) is not None:
-        launcher.convtune_forget_routes()
+        launcher.convtune_reset(is_enabled())
 
 
 def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -128,4 +141,4 @@ _ours.define(
 )
 _ours.impl("serve_convolution", _serve_convolution, "CompositeExplicitAutograd")
 _ours.impl("serve_convolution_backward", _serve_convolution_backward, "CompositeExplicitAutograd")
-state.on_change(_forget_native_routes)
+state.on_change(_reset_launcher)

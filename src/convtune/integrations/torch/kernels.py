@@ -80,7 +80,9 @@ def _find_route(
 ) -> tuple[Route | None, Tensors]:
     """The route, and PyTorch's results if they had to be computed and can serve as the answer."""
     settings = state.enabled_settings()
-    if settings is None or decisions.is_inside_convtune():
+    if settings is None or settings.mode == "off" or decisions.is_inside_convtune():
+        return None, ()
+    if torch._C._is_tracing():  # A trace would record the winner's steps, for these shapes only.
         return None, ()
     signature = (
         *map(_describe, operands),

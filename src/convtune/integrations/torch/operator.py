@@ -11,7 +11,7 @@ import torch
 from convtune import torch_flags
 from convtune.backends.base import Operands
 from convtune.errors import Unsupported
-from convtune.layouts import alignment_of, dense_strides, in_layout
+from convtune.layouts import Layout, alignment_of, dense_strides, in_layout, is_misaligned
 from convtune.problem import Problem
 from convtune.runtime import decisions, serving, state
 from convtune.settings import Settings
@@ -46,7 +46,7 @@ def convolve(
 ) -> torch.Tensor:
     """Unless `insist`, the default stands in for an algorithm that lacks this direction."""
     layout: Any = "channels_last" if channels_last else "channels_first"
-    a, b = in_layout(a, layout), in_layout(b, layout)
+    a, b = _arranged(a, layout), _arranged(b, layout)
     problem = Problem(
         out_shape if direction == "backward_input" else a.shape,
         out_shape if direction == "backward_filter" else b.shape,
@@ -63,8 +63,14 @@ def convolve(
     )
     out = a.new_empty_strided(out_shape, dense_strides(out_shape, layout))
     served = _serve(problem, state.current_settings(), algorithm, insist)
-    done = served.run(Operands(a, b, out, None if bias is None else bias.contiguous()))
-    return in_layout(done.out, layout)
+    with torch._C._DisableAutocast():  # A backward pass can run under another autocast.
+        done = served.run(Operands(a, b, out, None if bias is None else _arranged(bias, layout)))
+    # Autograd forbids in-place changes, such as relu_, to a result that is a view.
+    return in_layout(done.out, layout).detach()
+
+
+def _arranged(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    return in_layout(tensor.clone() if is_misaligned(tensor) else tensor, layout)
 
 
 def _serve(

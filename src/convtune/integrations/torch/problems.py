@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from convtune import arguments, torch_flags
-from convtune.layouts import LAYOUTS, MAX_ALIGNMENT, Layout, alignment_of, is_dense
+from convtune.layouts import LAYOUTS, MAX_ALIGNMENT, Layout, alignment_of, is_dense, is_misaligned
 from convtune.problem import Direction, Problem
 
 
@@ -54,12 +54,7 @@ def is_modelled(tensors: Sequence[torch.Tensor]) -> bool:
         return False
     if first.is_cpu and first.dtype == torch.float32 and not torch_flags.cpu_conv_is_exact():
         return False
-    return all(
-        (t.dtype, t.device) == (first.dtype, first.device)
-        and t.numel() > 0
-        and alignment_of(t) >= t.dtype.itemsize
-        for t in tensors
-    )
+    return all((t.dtype, t.device) == (first.dtype, first.device) and t.numel() for t in tensors)
 
 
 def choose_layout(used: Sequence[torch.Tensor], results: Sequence[torch.Tensor]) -> Layout | None:
@@ -73,7 +68,7 @@ def choose_layout(used: Sequence[torch.Tensor], results: Sequence[torch.Tensor])
 
 
 def needs_copy(tensor: torch.Tensor, layout: Layout) -> bool:
-    return not is_dense(tensor.shape, tensor.stride(), layout)
+    return is_misaligned(tensor) or not is_dense(tensor.shape, tensor.stride(), layout)
 
 
 def problem_of(
