@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from support import favouring
 
 import convtune
 from convtune import notices
@@ -32,6 +33,23 @@ def store(tmp_path, monkeypatch):
     for algorithm in registry.all_algorithms():
         if not algorithm.built_in:
             convtune.unregister(algorithm.name)
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def exact_float32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def rigged():
+    """Somebody other than PyTorch wins, or these tests would compare PyTorch with itself."""
+    with favouring("cudnn", "im2col"):
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

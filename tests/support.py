@@ -45,9 +45,17 @@ def exact(problem, a, b, bias=None):
     return out, None
 
 
+def results(function, *tensors):
+    """The output, and the gradient of each tensor."""
+    leaves = [t.detach().requires_grad_() for t in tensors]
+    out = function(*leaves)
+    weights = torch.linspace(-1, 1, out.numel(), device=out.device).view(out.shape).to(out.dtype)
+    return out.detach(), *torch.autograd.grad(out, leaves, weights)
+
+
 def relative_error(got, wanted):
     scale = wanted.square().mean().sqrt().clamp(min=1)
-    return ((got.to("cpu", torch.float64) - wanted).abs() / (wanted.abs() + scale)).max().item()
+    return ((got.to(wanted.device, torch.float64) - wanted).abs() / (wanted.abs() + scale)).max().item()
 
 
 def assert_exact_enough(problem, done, expected, label=""):

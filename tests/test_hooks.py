@@ -8,32 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support import favouring, run_python
+from support import favouring, results, run_python
 from torch import nn
 
 import convtune
 from convtune.integrations.torch import kernels
 
-pytestmark = pytest.mark.usefixtures("launcher")
-
-
-@pytest.fixture(autouse=True)
-def exact_float32(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-
-
-@pytest.fixture
-def rigged():
-    """Somebody other than PyTorch wins, or these tests would compare PyTorch with itself."""
-    with favouring("cudnn", "im2col"):
-        yield
-
-
-def results(function, *tensors):
-    leaves = [t.detach().requires_grad_() for t in tensors]
-    out = function(*leaves)
-    weights = torch.linspace(-1, 1, out.numel(), device=out.device).view(out.shape).to(out.dtype)
-    return out.detach(), *torch.autograd.grad(out, leaves, weights)
+pytestmark = pytest.mark.usefixtures("launcher", "exact_float32")
 
 
 def assert_like_pytorch(function, *tensors, tuned=True, tolerance=1e-4):
@@ -210,7 +191,6 @@ def test_the_winner_runs_until_disable_restores_pytorch(device):
     convtune.disable()
     F.conv2d(x, w)
     assert len(calls) == 1
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", "CPU")
 
 
 def test_a_known_call_stays_out_of_python(launcher, device, monkeypatch):
@@ -289,6 +269,8 @@ assert not torch.cuda.is_initialized()
 convtune.enable()
 torch.nn.Conv2d(4, 4, 3).to("{device}")(torch.ones(2, 4, 8, 8, device="{device}")).sum().backward()
 assert "torch._dynamo" not in sys.modules and "jax" not in sys.modules
+convtune.disable()
+assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", "CPU")
 print(json.dumps(dataclasses.asdict(convtune.stats())))
 """
     first, second = (json.loads(run_python(script).stdout) for _ in range(2))

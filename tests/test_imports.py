@@ -1,0 +1,88 @@
+"""Imports point one way, and the first one is light."""
+
+import ast
+import graphlib
+
+from support import SOURCE, run_python
+
+import convtune
+
+# Each may import from those after it.
+LAYERS = [
+    "__main__",
+    "cli",
+    "bench",
+    "__init__",
+    "functional",
+    "integrations",
+    "formats",
+    "runtime",
+    "log",
+    "store",
+    "tuning",
+    "backends",
+    "launch",
+    "hardware",
+    "decision",
+    "problem",
+    "arguments",
+    "layouts",
+    "torch_flags",
+    "settings",
+    "files",
+    "notices",
+    "errors",
+    "version",
+]
+
+MODULES = {
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (SOURCE / "convtune").rglob("*.py")
+}
+
+
+def imports_of(module):
+    """Those inside functions too."""
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in MODULES)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{module} has a relative import"
+            for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                yield from [each for each in (name, node.module) if each in MODULES][:1]
+
+
+def depth(module):
+    layer = [*module.split("."), "__init__"][1]
+    assert layer in LAYERS, f"{layer} needs a place in LAYERS"
+    return LAYERS.index(layer)
+
+
+def test_imports_point_one_way():
+    edges = [(module, other) for module in MODULES for other in imports_of(module)]
+
+    assert ("convtune.runtime.decisions", "convtune.tuning.search") in edges
+    assert [(module, other) for module, other in edges if depth(module) > depth(other)] == []
+
+
+def test_no_modules_import_each_other():
+    graphlib.TopologicalSorter({module: set(imports_of(module)) for module in MODULES}).prepare()
+
+
+def test_importing_starts_neither_jax_nor_cuda(tmp_path):
+    (tmp_path / "jax.py").write_text("raise SystemExit('JAX was imported')")
+    run_python(f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+import convtune
+assert "torch" not in sys.modules
+import torch
+torch.cuda._lazy_init = torch.cuda.init = lambda: sys.exit("CUDA was started")
+from convtune import *
+assert not torch.cuda.is_initialized() and "torch._dynamo" not in sys.modules
+""")
+
+
+def test_every_public_name_exists():
+    assert [name for name in convtune.__all__ if not hasattr(convtune, name)] == []
+    assert not hasattr(convtune, "convolve")

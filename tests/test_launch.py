@@ -1,0 +1,249 @@
+"""Programs of C calls, in both executors. On the CPU, callbacks stand in for cuDNN."""
+
+import ctypes
+import math
+import struct
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import exact, favouring, results, run_python
+
+import convtune
+from convtune.backends import registry
+from convtune.backends.base import Algorithm, Declined, Operands, finish_bias
+from convtune.backends.program_plan import ProgramPlan
+from convtune.errors import LibraryError
+from convtune.integrations.torch import kernels
+from convtune.launch import native
+from convtune.launch.execute import execute_on
+from convtune.launch.program import Call, Offset, Pointer, Program, Result, Slot, float_word
+from convtune.layouts import dense_strides
+from convtune.problem import DIRECTIONS
+from convtune.runtime import serving
+from convtune.settings import Settings
+
+BASES = [1000, 2000, 3000, 4000, 5000, 6000]  # a, b, out, bias, workspace and stream.
+
+
+def call(function, *arguments):
+    return Call(
+        ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * len(arguments))(function), arguments
+    )
+
+
+def words(address, count):
+    return (ctypes.c_int64 * count).from_address(address)
+
+
+@pytest.fixture
+def execute(launcher, monkeypatch):
+    library = native.load(Settings.of()) if launcher == "native" else None
+    monkeypatch.setattr(native, "loaded", lambda: library)
+    return lambda program, bases=BASES: execute_on(program, 0, bases)
+
+
+def test_holes_are_filled_anew_on_each_run(execute):
+    seen = []
+    slots = [Slot.A, Slot.B, Slot.OUT, Slot.BIAS, Slot.WORKSPACE, Slot.STREAM]
+    constants = [-1, 2**62, *range(7)]
+    record = call(
+        lambda *given: seen.append(list(given)) or 0, *slots, Offset(Slot.B, 24), *constants
+    )
+    program = Program([record])
+
+    execute(program)
+    execute(program, [1, 2, 3, 4, 5, 6])
+
+    assert seen == [[*BASES, 2024, *constants], [1, 2, 3, 4, 5, 6, 26, *constants]]
+
+
+def test_pointers_nest_and_results_last_for_one_run(execute):
+    seen = []
+    counter = Pointer([40])
+
+    def count(address):
+        words(address, 1)[0] += 2
+        return 0
+
+    def read(result, address):
+        first, inner = words(address, 2)
+        single, double = struct.unpack("<f4xd", ctypes.string_at(inner, 16))
+        seen.append((result, first, single, double))
+        return 0
+
+    floats = Pointer([float_word(-1.5, False), float_word(-0.1, True)])
+    program = Program(
+        [call(count, counter), call(read, Result(counter), Pointer([Slot.OUT, floats]))]
+    )
+    execute(program)
+    execute(program)
+
+    assert seen == [(42, 3000, -1.5, -0.1)] * 2
+
+
+def test_a_failing_status_ends_the_run(execute):
+    seen = []
+    failing = Call(ctypes.CDLL(None).abs, [-7])
+    program = Program(
+        [call(lambda: seen.append(1) or 0), failing, call(lambda: seen.append(2) or 0)]
+    )
+
+    with pytest.raises(LibraryError, match=r"^abs failed with status 7$"):
+        execute(program)
+    assert seen == [1]
+
+
+def test_a_malformed_program_is_refused():
+    with pytest.raises(ValueError, match="at most 16 arguments, got 17"):
+        Program([call(print, *range(17))])
+    with pytest.raises(TypeError, match="a call's own argument"):
+        Program([call(print, Pointer([Result(Pointer([0]))]))])
+
+
+class Callbacks(Algorithm):
+    """Sees only addresses, as a library would. It goes through its workspace."""
+
+    name = "callbacks"
+    built_in = False
+
+    def __init__(self):
+        self.directions, self.fuses_bias, self.status = DIRECTIONS, False, 0
+        self.runs = []
+
+    def configs(self, problem, limits):
+        return [{}] if problem.direction in self.directions else Declined("not this direction")
+
+    def prepare(self, problem, config, limits):
+        def at(address, shape):
+            memory = (ctypes.c_float * math.prod(shape)).from_address(address)
+            flat = torch.frombuffer(memory, dtype=torch.float32)
+            return flat.as_strided(shape, dense_strides(shape, problem.layout))
+
+        def convolve(*addresses):
+            self.runs.append(problem.direction)
+            a, b, scratch = map(at, addresses, problem.shapes)
+            with torch.inference_mode(False):  # Gives `exact` its autograd back.
+                scratch.copy_(exact(problem, a, b)[0])
+            if self.fuses_bias and problem.bias:
+                finish_bias(problem, Operands(a, b, scratch, at(addresses[3], [problem.bias_size])))
+            return self.status
+
+        def deliver(out, workspace):
+            ctypes.memmove(out, workspace, size)
+            return 0
+
+        size = 4 * math.prod(problem.shapes[2])
+        calls = [
+            call(convolve, Slot.A, Slot.B, Slot.WORKSPACE, Slot.BIAS),
+            call(deliver, Slot.OUT, Slot.WORKSPACE),
+        ]
+        return ProgramPlan(problem, calls, size, self.fuses_bias)
+
+
+@pytest.fixture
+def library(launcher, monkeypatch):
+    """The winner wherever it applies. `.in_python` counts the calls that reach Python's kernels."""
+    library = Callbacks()
+    library.in_python = 0
+    find_route = kernels._find_route
+
+    def counted(*arguments):
+        library.in_python += not kernels.decisions.is_inside_convtune()
+        return find_route(*arguments)
+
+    monkeypatch.setattr(kernels, "_find_route", counted)
+    monkeypatch.setattr(serving, "_plans", {})
+    registry.add(library)
+    with favouring("callbacks"):
+        yield library
+
+
+def operands(rank=2):
+    """Mixed layouts and a sliced bias, so that routes have operands to copy."""
+    x = torch.randn(2, *[6] * rank, 4).movedim(-1, 1)
+    return x, torch.randn(4, 4, *[3] * rank), torch.randn(8)[::2]
+
+
+def second_step(library, function, rank=2):
+    """Checks a step on fresh data, once the routes are known. Returns the directions that ran."""
+    tensors = operands(rank)
+    wanted = results(function, *tensors)
+    with convtune.enabled():
+        results(function, *operands(rank))
+        library.runs.clear()
+        library.in_python = 0
+        got = results(function, *tensors)
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4, check_stride=True)
+    return sorted(library.runs)
+
+
+@pytest.mark.parametrize("fuses_bias", [False, True])
+@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv3d", "conv_transpose2d"])
+def test_a_route_runs_its_programs(library, launcher, name, fuses_bias):
+    library.fuses_bias = fuses_bias
+
+    assert second_step(library, getattr(F, name), int(name[-2])) == sorted(DIRECTIONS)
+    assert library.in_python == (0 if launcher == "native" else 2)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("function", [F.conv2d, F.conv_transpose2d], ids=["plain", "transposed"])
+def test_the_other_jobs_are_left_to_pytorch(library, launcher, function, direction):
+    library.directions = [direction]
+
+    assert second_step(library, function) == [direction]
+    assert library.in_python == (0 if launcher == "native" else 2)
+
+
+def test_when_a_program_fails_pytorch_stands_in(library):
+    tensors = operands()
+    wanted = results(F.conv2d, *tensors)
+    with convtune.enabled():
+        results(F.conv2d, *tensors)
+        library.status = 3
+        with pytest.warns(convtune.ConvtuneWarning, match="failed with status 3") as caught:
+            got = [results(F.conv2d, *tensors) for _ in range(2)]
+
+    torch.testing.assert_close(got, [wanted] * 2, rtol=1e-4, atol=1e-4, check_stride=True)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated", "error::torch.jit.TracerWarning")
+def test_a_trace_does_not_take_a_known_route(library):
+    tensors, others = operands(), operands()
+    with convtune.enabled():
+        F.conv2d(*tensors)
+        traced = torch.jit.trace(lambda *t: F.conv2d(*t), tensors, check_trace=False)
+
+    torch.testing.assert_close(traced(*others), F.conv2d(*others))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("", "needs a C++ compiler"), ("/bin/false", "exit status 1")]
+)
+def test_without_a_compiler_python_launches_after_one_warning(compiler, reason, tmp_path):
+    script = """
+import warnings, torch, convtune
+from unittest import mock
+warnings.simplefilter("always")
+# Only where there is a GPU is the launcher built unasked.
+with mock.patch("torch.version.cuda", "13.0"), mock.patch("torch.cuda.device_count", lambda: 1):
+    convtune.enable()
+    convtune.enable(effort="quick")
+print(torch.conv1d(torch.ones(1, 2, 4), torch.ones(1, 2, 3)).round().tolist())
+assert convtune.stats().problems_tuned == 1
+try:
+    convtune.enable(launcher="native")
+except convtune.ConvtuneError as error:
+    print(error)
+"""
+    nowhere = str(tmp_path / "empty")
+    done = run_python(script, PATH=nowhere, CXX=compiler, TORCH_EXTENSIONS_DIR=nowhere)
+
+    result, refusal = done.stdout.splitlines()
+    assert result == "[[[6.0, 6.0]]]"
+    assert reason in refusal
+    assert done.stderr.count("ConvtuneWarning: convtune's native launcher is not available") == 1
+    assert ("compiling the launcher" in done.stderr) == bool(compiler)
+    assert not list(tmp_path.rglob("*launcher*"))

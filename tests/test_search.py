@@ -1,0 +1,165 @@
+"""The tuner's rules, on a clock that says what each test tells it to."""
+
+import itertools
+
+import pytest
+import torch
+
+from convtune import NoAlgorithmWorked, Problem
+from convtune.backends.base import Algorithm, Declined, Limits, TensorPlan
+from convtune.tuning import search
+from convtune.tuning.timing import Sample
+
+PROBLEM = Problem((1, 2, 8), (2, 2, 3), device="cpu")
+MS = 1e-3
+
+
+class Clock:
+    """Notes who ran, and reports the time that they claim."""
+
+    sample_seconds = MS
+
+    def __init__(self):
+        self.runs = []
+        self.claimed = None
+
+    def first_run(self, run):
+        return run(), self.claimed
+
+    def sample(self, run, repeats, host_guess):
+        run()
+        return Sample(self.claimed, 0.0)
+
+
+class Fake(Algorithm):
+    """`times` are for successive runs; the last one repeats."""
+
+    def __init__(self, clock, name, *times, workspace=0, **overrides):
+        self.name, self._clock, self._workspace = name, clock, workspace
+        self._times = itertools.chain(times, itertools.repeat(times[-1]))
+        vars(self).update(overrides)
+
+    def configs(self, problem, limits):
+        return [{}]
+
+    def prepare(self, problem, config, limits):
+        return TensorPlan(problem, self.fill, self._workspace)
+
+    def fill(self, a, b, out):
+        self._clock.runs.append(self.name)
+        self._clock.claimed = next(self._times)
+        if self._clock.claimed is None:
+            raise RuntimeError("worn out")
+        out.copy_(torch.conv1d(a, b))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(search, "timer_for", lambda device: clock)
+    return clock
+
+
+def tune(*algorithms, **limits):
+    return search.search(PROBLEM, algorithms, Limits(**limits))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("seconds", "winner"), [(1.01 * MS, "lean"), (1.05 * MS, "greedy")])
+def test_only_a_near_tie_goes_to_less_workspace(clock, seconds, winner, order):
+    field = [Fake(clock, "greedy", MS, workspace=200), Fake(clock, "lean", seconds, workspace=100)]
+
+    assert tune(*field[::order]).best.algorithm == winner
+
+
+def test_a_clear_loser_runs_once(clock):
+    decision = tune(
+        Fake(clock, "best", MS), Fake(clock, "near", 2 * MS), Fake(clock, "far", 9 * MS)
+    )
+
+    assert (clock.runs.count("far"), clock.runs.count("near")) == (1, 2)
+    assert [trial.seconds for trial in decision.trials] == [MS, 2 * MS, 9 * MS]
+
+
+@pytest.mark.parametrize("effort", search.BUDGETS)
+def test_finalists_take_turns(clock, effort):
+    field = [Fake(clock, "a", MS), Fake(clock, "b", 1.1 * MS), Fake(clock, "c", 1.5 * MS)]
+
+    tune(*field, effort=effort)
+
+    finals = clock.runs[clock.runs.index("c") + 2 :]
+    assert finals == ["a", "b"] * search.BUDGETS[effort].final_rounds
+
+
+def test_a_lucky_first_look_does_not_win(clock):
+    best = tune(Fake(clock, "steady", MS), Fake(clock, "lucky", MS / 2, MS / 2, 2 * MS)).best
+
+    assert (best.algorithm, best.seconds) == ("steady", MS)
+
+
+def test_one_disturbed_sample_does_not_lose(clock):
+    unlucky = Fake(clock, "unlucky", 0.95 * MS, 0.95 * MS, 50 * MS, 0.95 * MS)
+
+    assert tune(Fake(clock, "steady", MS), unlucky).best.algorithm == "unlucky"
+
+
+def test_a_leader_that_fails_in_the_finals_is_out(clock):
+    decision = tune(Fake(clock, "steady", MS), Fake(clock, "frail", MS / 2, MS / 2, None))
+
+    assert decision.best.algorithm == "steady"
+    assert decision.trials[1].failure == "RuntimeError: worn out"
+
+
+def test_the_best_without_workspace_is_kept(clock):
+    greedy = Fake(clock, "greedy", MS, workspace=1)
+
+    decision = tune(greedy, Fake(clock, "slower", 9 * MS), Fake(clock, "slow", 5 * MS))
+
+    assert (decision.best.algorithm, decision.best_no_workspace.algorithm) == ("greedy", "slow")
+    assert tune(greedy).best_no_workspace is None
+
+
+def test_a_hopeless_algorithm_runs_only_to_supply_a_fallback(clock):
+    hopeless = Fake(clock, "hopeless", 9 * MS, fastest_possible=lambda problem: 8 * MS)
+
+    assert tune(Fake(clock, "lean", MS), hopeless).trials[1].failure.kind == "skipped"
+    assert "hopeless" not in clock.runs
+    fallback = tune(Fake(clock, "greedy", MS, workspace=1), hopeless).best_no_workspace
+    assert fallback.algorithm == "hopeless"
+
+
+@pytest.mark.parametrize(("limit", "winner"), [(100, "greedy"), (99, "lean"), (0, "lean")])
+def test_the_workspace_limit_is_applied_before_a_run(clock, limit, winner):
+    field = Fake(clock, "lean", 2 * MS), Fake(clock, "greedy", MS, workspace=100)
+
+    assert tune(*field, workspace_bytes=limit).best.algorithm == winner
+    assert ("greedy" in clock.runs) == (winner == "greedy")
+
+
+@pytest.mark.parametrize(("effort", "winner"), [("quick", "library"), ("normal", "compiled")])
+def test_quick_effort_compiles_nothing(clock, effort, winner):
+    field = Fake(clock, "library", 2 * MS), Fake(clock, "compiled", MS, compiles=True)
+
+    assert tune(*field, effort=effort).best.algorithm == winner
+
+
+def test_no_algorithm_worked_gives_each_reason(clock):
+    field = [
+        Fake(clock, "picky", MS, configs=lambda *_: Declined("needs 3 axes")),
+        Fake(clock, "broken", MS, prepare=lambda *_: 1 / 0),
+        Fake(clock, "greedy", MS, workspace=11),
+        Fake(clock, "frail", None),
+        Fake(clock, "idle", MS, fill=lambda a, b, out: None),
+    ]
+
+    with pytest.raises(NoAlgorithmWorked) as raised:
+        tune(*field, workspace_bytes=10)
+
+    assert str(raised.value).splitlines() == [
+        "No algorithm worked for forward 1x2x8 * 2x2x3, float32, channels_first:",
+        "  picky: needs 3 axes",
+        "  broken: ZeroDivisionError: division by zero",
+        "  greedy: needs 11 bytes of workspace, and the limit is 10",
+        "  frail: RuntimeError: worn out",
+        "  idle: wrong result: NaN or infinity in the output, or a part left unwritten",
+    ]

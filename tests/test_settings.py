@@ -1,0 +1,116 @@
+"""An argument outranks its variable, which outranks TensorFlow's."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import convtune
+from convtune import InvalidSetting
+from convtune.runtime import state
+from convtune.settings import Settings
+
+
+def test_defaults(monkeypatch, tmp_path):
+    monkeypatch.delenv("CONVTUNE_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CONVTUNE_MODE", " ")
+
+    assert Settings.of() == Settings("tune", "normal", 4 * 2**30, None, tmp_path / "convtune", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensorflows", "ours", "argument"),
+    [
+        ("mode", ("TF_CUDNN_USE_AUTOTUNE", "0", "off"), ("Cached", "cached"), "strict"),
+        ("workspace_limit", ("TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "3", 3 << 20), ("1KiB", 1024), 0),
+        ("deterministic", ("TF_CUDNN_DETERMINISTIC", "TRUE", True), ("0", False), True),
+        ("deterministic", ("TF_DETERMINISTIC_OPS", "1", True), ("false", False), True),
+        ("winograd_nonfused", ("TF_ENABLE_WINOGRAD_NONFUSED", "0", False), ("1", True), False),
+    ],
+)
+def test_precedence(name, tensorflows, ours, argument, monkeypatch):
+    monkeypatch.setenv(*tensorflows[:2])
+    assert getattr(Settings.of(), name) == tensorflows[2]
+
+    monkeypatch.setenv(f"CONVTUNE_{name.upper()}", ours[0])
+    assert getattr(Settings.of(**{name: None}), name) == ours[1]
+    assert getattr(Settings.of(**{name: argument}), name) == argument
+
+
+def test_one_determinism_variable_cannot_cancel_the_other(monkeypatch):
+    monkeypatch.setenv("TF_CUDNN_DETERMINISTIC", "0")
+    assert Settings.of().deterministic is None
+    monkeypatch.setenv("TF_DETERMINISTIC_OPS", "1")
+    assert Settings.of().deterministic is True
+
+
+def test_determinism_follows_pytorch_unless_it_is_set(monkeypatch):
+    assert not state.limits_of(Settings.of()).deterministic
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    assert state.limits_of(Settings.of()).deterministic
+    assert not state.limits_of(Settings.of(deterministic=False)).deterministic
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("0", 0), (1e6, 10**6), ("512MiB", 2**29), ("2 gb", 2 * 10**9), ("1.5k", 1536), ("7B", 7)],
+)
+def test_sizes(text, size):
+    assert Settings.of(workspace_limit=text).workspace_limit == size
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("CONVTUNE_MODE", "on"),
+        ("CONVTUNE_EFFORT", "3"),
+        ("CONVTUNE_WORKSPACE_LIMIT", "-1"),
+        ("CONVTUNE_WORKSPACE_LIMIT", "4 gallons"),
+        ("CONVTUNE_DETERMINISTIC", "yes"),
+        ("CONVTUNE_CACHE_DIR", __file__),
+        ("TF_CUDNN_USE_AUTOTUNE", "2"),
+        ("TF_CUDNN_WORKSPACE_LIMIT_IN_MB", "1GiB"),
+    ],
+)
+def test_a_bad_variable_is_named_and_nothing_is_enabled(variable, value, monkeypatch):
+    monkeypatch.setenv(variable, value)
+
+    with pytest.raises(InvalidSetting, match=f"^{variable} must be .*, got '{re.escape(value)}'$"):
+        convtune.enable()
+    assert not convtune.is_enabled()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"efort": "quick"}, "there is no setting 'efort'; the settings are mode, effort"),
+        ({"effort": "fast"}, "effort must be one of quick, normal, thorough, got 'fast'"),
+        ({"workspace_limit": True}, "workspace_limit must be a size"),
+        ({"log": 1}, "log must be a path, got 1"),
+    ],
+)
+def test_a_bad_argument_is_named(arguments, message):
+    with pytest.raises(InvalidSetting, match=message):
+        convtune.enable(**arguments)
+
+
+def test_paths_do_not_move_with_the_working_directory(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", "/home/someone")
+    settings = Settings.of(cache_dir="here", log="~/log")
+
+    assert (settings.cache_dir, settings.log) == (tmp_path / "here", Path("/home/someone/log"))
+
+
+def test_a_block_builds_on_enable_and_enable_starts_afresh():
+    def in_force():
+        return state.current_settings().effort, state.current_settings().workspace_limit
+
+    convtune.enable(effort="quick")
+    with convtune.enabled(workspace_limit=1):
+        assert in_force() == ("quick", 1)
+        convtune.enable(workspace_limit=2)
+        assert in_force() == ("normal", 2)
+    assert in_force() == ("quick", 4 << 30)
