@@ -1,0 +1,42 @@
+# Both targets set up their own virtual environment. Options go in ARGS:
+#   make run ARGS="inception --dtype float16"      make test ARGS="-k store"
+
+PYTHON ?= python3
+VENV ?= .venv
+PIP := $(VENV)/bin/python -m pip install --quiet
+
+# Without an NVIDIA GPU: the release that the CPU tests are run against. Where a CPU build of it is
+# on offer, that spares gigabytes of CUDA libraries.
+CPU_TORCH := torch==2.13.0
+
+.PHONY: run test lint clean
+
+run: $(VENV)/.installed
+	$(VENV)/bin/convtune tune $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+clean:
+	rm -rf .venv build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' \
+		|| { echo "convtune needs Python 3.11 or later: try make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	nvidia-smi --list-gpus >/dev/null 2>&1 || $(PIP) '$(CPU_TORCH)' \
+		|| echo "$(CPU_TORCH) cannot be had here, so another release will be used" >&2
+	touch $@
+
+$(VENV)/.installed: pyproject.toml $(VENV)/.created
+	$(PIP) --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml $(VENV)/.created
+	$(PIP) --editable '.[dev]'
+	touch $@ $(VENV)/.installed
