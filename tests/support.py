@@ -55,7 +55,8 @@ def results(function, *tensors):
 
 def relative_error(got, wanted):
     scale = wanted.square().mean().sqrt().clamp(min=1)
-    return ((got.to(wanted.device, torch.float64) - wanted).abs() / (wanted.abs() + scale)).max().item()
+    difference = (got.to(wanted.device, torch.float64) - wanted).abs()
+    return (difference / (wanted.abs() + scale)).max().item()
 
 
 def assert_exact_enough(problem, done, expected, label=""):
