@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ class Limits:
     deterministic: bool = False
     winograd_nonfused: bool = True
     effort: Effort = "normal"
+    kernel_dir: Path | None = None  # Where compiled kernels are kept.
 
 
 class Operands(NamedTuple):

@@ -3,6 +3,9 @@
 from convtune.backends.base import Algorithm
 from convtune.backends.cudnn import classic
 from convtune.backends.cudnn.engines import CompiledEngines, Engines, FallbackEngines
+from convtune.backends.kernels.banded import Banded
+from convtune.backends.kernels.depthwise import Depthwise
+from convtune.backends.kernels.grouped import Grouped
 from convtune.backends.portable.direct import Direct
 from convtune.backends.portable.fft import Fft, TiledFft
 from convtune.backends.portable.im2col import Im2col
@@ -13,6 +16,9 @@ from convtune.errors import Unsupported
 # The first one is the default, and the tuner compares the others' whole output with its output.
 BUILT_IN: tuple[Algorithm, ...] = (
     PyTorch(),
+    Depthwise(),
+    Banded(),
+    Grouped(),
     Engines(),
     FallbackEngines(),
     *map(classic.Classic, classic.NAMES),

@@ -11,10 +11,11 @@ import torch
 from convtune.errors import LibraryError
 from convtune.launch.execute import execute_on
 from convtune.launch.libraries import load_library
-from convtune.launch.program import Call, Program
+from convtune.launch.program import Call, Pointer, Program, Slot
 
 _NON_BLOCKING_STREAM = 1
 _THREAD_LOCAL_CAPTURE = 1
+_MOST_DYNAMIC_SHARED_BYTES = 8
 
 _capture_lock = threading.Lock()
 
@@ -46,6 +47,24 @@ def bind_context(device_index: int) -> None:
 
 def bind_context_call(device_index: int) -> Call:
     return Call(library().cuCtxSetCurrent, [_context(device_index)])
+
+
+def load_function(image: bytes, name: str, device_index: int, most_shared_bytes: int) -> int:
+    """The module stays loaded for good: a CUDA graph may refer to it."""
+    bind_context(device_index)
+    module, function = ctypes.c_void_p(), ctypes.c_void_p()
+    checked("cuModuleLoadData", ctypes.byref(module), image)
+    checked("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
+    checked("cuFuncSetAttribute", function, _MOST_DYNAMIC_SHARED_BYTES, most_shared_bytes)
+    return function.value or 0
+
+
+def launch_call(
+    function: int, blocks: int, threads: int, shared_bytes: int, struct: Pointer
+) -> Call:
+    """For a kernel whose one parameter is a struct."""
+    grid = [blocks, 1, 1, threads, 1, 1, shared_bytes]
+    return Call(library().cuLaunchKernel, [function, *grid, Slot.STREAM, Pointer([struct]), 0])
 
 
 @functools.cache

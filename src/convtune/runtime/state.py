@@ -61,7 +61,11 @@ def limits_of(settings: Settings) -> Limits:
     chosen = settings.deterministic
     deterministic = torch_flags.wants_determinism() if chosen is None else chosen
     return Limits(
-        settings.workspace_limit, deterministic, settings.winograd_nonfused, settings.effort
+        settings.workspace_limit,
+        deterministic,
+        settings.winograd_nonfused,
+        settings.effort,
+        settings.cache_dir / "kernels",
     )
 
 

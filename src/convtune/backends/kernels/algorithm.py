@@ -1,0 +1,142 @@
+"""A family of kernels as an algorithm: which configurations to offer, and their plans."""
+
+import functools
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+
+from convtune.backends.base import Algorithm, Declined, Limits, Plan
+from convtune.backends.kernels import launches, loading
+from convtune.backends.kernels.design import Design
+from convtune.backends.kernels.geometry import Geometry
+from convtune.backends.program_plan import ProgramPlan
+from convtune.decision import Config
+from convtune.hardware import Hardware, hardware_of
+from convtune.problem import Problem
+
+_OLDEST_CAPABILITY = (8, 0)
+_OFFERED = {"quick": 8, "normal": 8, "thorough": 24}
+_REFINED = 2
+# Indices are 32 bits wide. The margin is for tiles and halos that reach past a tensor's end.
+_MOST_ELEMENTS = 2**31 - 2**24
+_MOST_WINDOW = 2**16
+
+
+class KernelAlgorithm(Algorithm):
+    compiles = True
+    convolution: ClassVar[type[Design]]  # Forward and backward_input.
+    filter_gradient: ClassVar[type[Design]]
+
+    def __init__(self) -> None:
+        self.version = launches.fingerprint()
+
+    @abstractmethod
+    def objection(self, problem: Problem) -> Declined | None:
+        """Why this family cannot run the problem on any GPU."""
+
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        if declined := _not_on_a_gpu(problem):
+            return declined
+        return self.offer(problem, hardware_of(problem.device), limits)
+
+    def offer(
+        self, problem: Problem, hardware: Hardware, limits: Limits
+    ) -> list[Config] | Declined:
+        """The best by the cost model; each with a depth whose workspace is within the limit."""
+        if declined := self._refusal(problem, hardware):
+            return declined
+        offered: list[Config] = []
+        for design in _ranked(self._design(problem), problem, hardware)[: _OFFERED[limits.effort]]:
+            if design.schedule().workspace_bytes > limits.workspace_bytes and 0 in design.depths:
+                offered.append({**design.config, "depth": 0})
+            else:
+                offered.append(design.config)
+        return offered or Declined(
+            "no tile of this window fits the GPU's registers and shared memory"
+        )
+
+    def refine(
+        self, problem: Problem, ranked: Sequence[Config], limits: Limits
+    ) -> Sequence[Config]:
+        depths = [depth for depth in self._design(problem).depths if depth]
+        return [{**config, "depth": depth} for config in ranked[:_REFINED] for depth in depths]
+
+    def design(self, problem: Problem, hardware: Hardware, config: Config) -> Design | Declined:
+        if declined := self._refusal(problem, hardware):
+            return declined
+        kind = self._design(problem)
+        shape = {name: value for name, value in config.items() if name != "depth"}
+        if config.get("depth") not in kind.depths or shape not in _space(kind, problem):
+            return Declined(f"{dict(config)} is not one of its configurations for this problem")
+        design = kind(problem, Geometry.of(problem), hardware, config)
+        return design if design.is_feasible() else Declined(f"{dict(config)} does not fit this GPU")
+
+    def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
+        if declined := _not_on_a_gpu(problem):
+            return declined
+        design = self.design(problem, hardware_of(problem.device), config)
+        if isinstance(design, Declined):
+            return design
+        schedule = design.schedule()
+        calls = [
+            loading.call(each, problem.device, limits.kernel_dir) for each in schedule.launches
+        ]
+        return ProgramPlan(problem, calls, schedule.workspace_bytes, fuses_bias=True)
+
+    def _design(self, problem: Problem) -> type[Design]:
+        return self.filter_gradient if problem.direction == "backward_filter" else self.convolution
+
+    def _refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
+        if hardware.capability < _OLDEST_CAPABILITY:
+            return Declined(
+                f"needs compute capability {_OLDEST_CAPABILITY}, got {hardware.capability}"
+            )
+        if problem.dtype == torch.float64:
+            return Declined("needs float16, bfloat16 or float32, got float64")
+        return self.objection(problem) or _too_large(problem)
+
+
+def _not_on_a_gpu(problem: Problem) -> Declined | None:
+    is_nvidia = problem.device.type == "cuda" and torch.version.cuda is not None
+    return None if is_nvidia else Declined("needs an NVIDIA GPU")
+
+
+def not_depthwise(problem: Problem) -> Declined | None:
+    if problem.weight[1] != 1:
+        return Declined(f"needs 1 input channel per group, got {problem.weight[1]}")
+    return None
+
+
+def not_for_tensor_cores(problem: Problem) -> Declined | None:
+    if problem.dtype == torch.float32 and not problem.tf32:
+        return Declined("multiplies float32 as TF32, which is off")
+    return None
+
+
+def _too_large(problem: Problem) -> Declined | None:
+    padded = math.prod(axis.size + axis.low + axis.high for axis in problem.axes)
+    largest = max(*map(math.prod, problem.shapes), math.prod(problem.input[:2]) * padded)
+    if largest > _MOST_ELEMENTS:
+        return Declined(
+            f"needs tensors of at most {_MOST_ELEMENTS} elements, padded; got {largest}"
+        )
+    window = max(max(axis.reach, axis.stride, axis.low, axis.high) for axis in problem.axes)
+    if window > _MOST_WINDOW:
+        return Declined(f"needs reach, stride and padding of at most {_MOST_WINDOW}, got {window}")
+    return None
+
+
+@functools.lru_cache(maxsize=16)
+def _space(kind: type[Design], problem: Problem) -> list[Config]:
+    configs = kind.space(problem, Geometry.of(problem))
+    return list({tuple(config.items()): config for config in configs}.values())
+
+
+@functools.lru_cache(maxsize=16)
+def _ranked(kind: type[Design], problem: Problem, hardware: Hardware) -> list[Design]:
+    geometry, depth = Geometry.of(problem), {"depth": kind.depths[0]}
+    designs = (kind(problem, geometry, hardware, {**c, **depth}) for c in _space(kind, problem))
+    return sorted((d for d in designs if d.is_feasible()), key=lambda design: design.estimate())

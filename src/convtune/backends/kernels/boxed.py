@@ -1,0 +1,81 @@
+"""What the tensor-core designs share: a tile, its two boxes, and slabs of channels."""
+
+import functools
+import math
+from abc import abstractmethod
+
+from convtune.backends.kernels.boxes import Box, Tile
+from convtune.backends.kernels.cost import Work
+from convtune.backends.kernels.design import Design, SplitDesign
+from convtune.backends.kernels.geometry import ceil_div
+from convtune.backends.kernels.launches import Constants, Fields, divisor, tiling
+
+
+class Boxed(Design):
+    @functools.cached_property
+    def tile(self) -> Tile:
+        config = self.config
+        return Tile(config["images"], config["planes"], config["rows"], config["columns"])
+
+    @property
+    @abstractmethod
+    def source(self) -> Box: ...
+
+    @property
+    @abstractmethod
+    def result(self) -> Box: ...
+
+    @functools.cached_property
+    def tile_counts(self) -> list[int]:
+        size = self.result.view.size
+        sizes = (size.image, size.depth, size.row, size.column)
+        return [
+            ceil_div(n, extent.size) for n, extent in zip(sizes, self.result.extents, strict=True)
+        ]
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.tile_counts)
+
+    @property
+    def slabs(self) -> int:
+        channels = self.result.channels
+        return ceil_div(self.result.view.size.channel, channels.bundles * channels.width)
+
+    def with_boxes(self, rounds: int, computing: Work) -> Work:
+        """A block's work, from that of computing on one tile."""
+        parts = (self.source.work(self.threads), self.result.work(self.threads), computing)
+        return Work(
+            instructions=rounds * sum(part.instructions for part in parts) + 3 * self.threads,
+            cache_cycles=rounds * sum(part.cache_cycles for part in parts),
+            memory_bytes=rounds * sum(part.memory_bytes for part in parts),
+            waits=rounds * (parts[0].waits + computing.waits) + 1,
+            tensor_products=rounds * computing.tensor_products,
+        )
+
+    def box_constants(self) -> Constants:
+        return {"Source": self.source.constants(), "Result": self.result.constants()}
+
+    def views(self) -> Fields:
+        return {"source": self.source.view.fields(), "result": self.result.view.fields()}
+
+    def walk(self) -> Fields:
+        return {"tiling": tiling(*self.tile_counts), "slabs": divisor(self.slabs)}
+
+
+class BoxedGradient(Boxed, SplitDesign):
+    @property
+    @abstractmethod
+    def portions(self) -> int:
+        """Blocks that share one slab's gradient."""
+
+    @property
+    def blocks_a_split(self) -> int:
+        return self.slabs * self.portions
+
+    @property
+    def most_splits(self) -> int:
+        return self.tiles
+
+    def arguments(self) -> Fields:
+        return {**self.views(), "gradients": self.gradients(), **self.walk(), "splits": self.splits}

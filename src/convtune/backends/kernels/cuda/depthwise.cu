@@ -1,0 +1,129 @@
+// Depthwise convolution in registers: forward and backward-input.
+//
+//   result[n, k, p] = bias[k] + sum over m < SUMMED, r of source[n, c, joined(p, r)] * w[f, r]
+//   with f = k * SUMMED + m and c = f / SHARED
+//
+// A channel multiplier is SHARED in the forward direction and SUMMED in the backward one. Sums are
+// float32, rounded once at the store.
+//
+// Layout: channels-last, a thread has VECTOR channels, neighbouring threads have neighbouring
+// channels, and a block keeps its slab of the filter in shared memory. Channels-first, neighbouring
+// threads have neighbouring tiles and run on into the next plane, so small planes fill a block too.
+// Each source row is loaded once for a tile, and halos between tiles come from the L1 cache.
+//
+// Bound: memory bandwidth up to about 5x5, then the float32 rate.
+
+#include "register_tile.cuh"
+
+struct Arguments {
+  View source, result;
+  const Element* filter;
+  const Element* bias;
+  Tiling tiling;
+  Divisor lanes, slabs;
+  int slots, rounds;
+};
+
+constexpr int FILTER_ROW = Columns::TAPS * VECTOR;
+
+// As float32, ordered (summed channel, tap, channel).
+INLINE void stage_filter(const Arguments& args, int first_channel) {
+  float* staged = reinterpret_cast<float*>(shared_memory());
+  const int channels = min(args.lanes.value * VECTOR, args.result.size.channel - first_channel);
+  const Element* filter = args.filter + first_channel * SUMMED * TAPS;
+#pragma unroll 4
+  for (int index = threadIdx.x; index < channels * SUMMED * TAPS; index += blockDim.x) {
+    int channel = index;
+    const int tap = split_off<SUMMED * TAPS>(channel);
+    staged[tap * FILTER_PITCH + channel] = load_float(filter + index);
+  }
+  __syncthreads();
+}
+
+// `tap` counts from the first of this result channel's taps.
+INLINE void load_filter_row(float* row, const Arguments& args, int channel, int lane, int tap) {
+#pragma unroll
+  for (int s = 0; s < Columns::TAPS; ++s) {
+    if constexpr (CHANNELS_LAST) {
+      constexpr int AT_ONCE = VECTOR < 4 ? VECTOR : 4;
+#pragma unroll
+      for (int v = 0; v < VECTOR; v += AT_ONCE) {
+        const char* address = shared_memory() + 4 * ((tap + s) * FILTER_PITCH + lane * VECTOR + v);
+        unsigned words[AT_ONCE];
+        if constexpr (KEEPS_FILTER) load_shared<4 * AT_ONCE>(words, address);
+        else reload_shared<4 * AT_ONCE>(words, address);
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; ++i) row[s * VECTOR + v + i] = __uint_as_float(words[i]);
+      }
+    } else {
+      row[s] = load_float(args.filter + (channel * SUMMED * TAPS + tap) + s);
+    }
+  }
+}
+
+INLINE void add_plane(ResultTile& sums, const Arguments& args, const Place& source, int channel,
+                      int lane, int first_tap) {
+  float filter[KEEPS_FILTER ? Rows::TAPS : 1][FILTER_ROW];
+  if constexpr (KEEPS_FILTER) {
+#pragma unroll
+    for (int r = 0; r < Rows::TAPS; ++r) {
+      load_filter_row(filter[r], args, channel, lane, first_tap + r * Columns::TAPS);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < SOURCE_ROWS; ++i) {
+    SourceRow row;
+    load_row(row, args.source, source, i);
+#pragma unroll
+    for (int p = 0; p < Rows::TILE; ++p) {
+      const int r = ROW_TAP[i * Rows::TILE + p];
+      if (r < 0) continue;
+      float* weights = filter[KEEPS_FILTER ? r : 0];
+      if constexpr (!KEEPS_FILTER) {
+        load_filter_row(weights, args, channel, lane, first_tap + r * Columns::TAPS);
+      }
+      for_each_product([&](int q, int s, int place) { sums[p][q] += row[place] * weights[s]; });
+    }
+  }
+}
+
+KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
+  int slot = threadIdx.x, block = blockIdx.x, lane = 0, own_channel = 0;
+  if constexpr (CHANNELS_LAST) {
+    lane = split_off(slot, args.lanes);
+    const int first_channel = split_off(block, args.slabs) * args.lanes.value * VECTOR;
+    stage_filter(args, first_channel);
+    own_channel = first_channel + lane * VECTOR;
+    if (own_channel >= args.result.size.channel) return;
+  }
+
+#pragma unroll 1
+  for (int round = 0; round < args.rounds; ++round) {
+    const int index = (block * args.rounds + round) * args.slots + slot;
+    if (index >= args.tiling.count) return;
+    Place result = first_result(args.tiling[index]);
+    if constexpr (CHANNELS_LAST) result.channel = own_channel;
+
+    ResultTile sums;
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) {
+      const float bias = load_float(args.bias + result.channel + v, args.bias != nullptr);
+#pragma unroll
+      for (int i = 0; i < Rows::TILE * Columns::TILE; ++i) {
+        sums[i / Columns::TILE][i % Columns::TILE * VECTOR + v] = bias;
+      }
+    }
+
+#pragma unroll 1
+    for (int plane = 0; plane < SUMMED * Depth::TAPS; ++plane) {
+      Place source;
+      if (!first_source(source, args.source, result, plane % Depth::TAPS)) continue;
+      source.channel = (result.channel * SUMMED + plane / Depth::TAPS) / SHARED;
+      add_plane(sums, args, source, result.channel, lane, plane * PLANE_TAPS);
+    }
+
+    for_each_run(sums, args.result, result, [](float* values, Element* address, bool exists) {
+      if (exists) Vector<RESULT_RUN * VECTOR>::of(values).store(address);
+    });
+  }
+}

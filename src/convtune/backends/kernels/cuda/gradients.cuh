@@ -1,0 +1,28 @@
+// Where a filter gradient goes. Each split of the sum has its own part of the workspace, and
+// sum_splits.cu adds the parts in a fixed order: no atomics, so every run gives the same bits.
+//
+// Gradients are numbered (filter, tap, channel), and those of the bias follow.
+
+struct Gradients {
+  Element* filter;
+  Element* bias;  // Null if it is not wanted.
+  float* parts;   // Only if IS_SPLIT.
+  int filter_count, count;
+  Divisor channels, taps;  // Both 1 where the filter's own order is the same.
+
+  INLINE void finish(int index, float value) const {
+    Element* address = bias + (index - filter_count);
+    if (index < filter_count) {
+      const int channel = split_off(index, channels);
+      const int tap = split_off(index, taps);
+      address = filter + (index * channels.value + channel) * taps.value + tap;
+    }
+    Vector<1>::of(&value).store(address);
+  }
+
+  INLINE void put(int split, int index, float value) const {
+    if constexpr (!IS_SPLIT) return finish(index, value);
+    const unsigned word = __float_as_uint(value);
+    store_words<4>(parts + (split * count + index), &word);
+  }
+};

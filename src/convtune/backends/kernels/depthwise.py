@@ -1,0 +1,341 @@
+"""Depthwise convolution in registers: cuda/depthwise.cu and cuda/depthwise_filter.cu."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from convtune.backends.base import Declined
+from convtune.backends.kernels.algorithm import KernelAlgorithm, not_depthwise
+from convtune.backends.kernels.cost import Footprint, Work
+from convtune.backends.kernels.design import Design, SplitDesign
+from convtune.backends.kernels.geometry import Geometry, Slide, ceil_div, even_tile, round_up
+from convtune.backends.kernels.launches import Constants, Fields, divisor, tiling
+from convtune.backends.kernels.register_tile import RegisterTile, tiled_axis
+from convtune.decision import Config
+from convtune.launch.program import Slot
+from convtune.problem import Problem
+
+_THREADS = 128
+_MOST_RESULTS = 64  # In one thread.
+_MOST_PRODUCTS = 3600  # Unrolled; more take too long to compile, and overflow the code cache.
+_MOST_REGISTERS = 232
+_MOST_KEPT_WEIGHTS = 56
+_MOST_PLANE_TAPS = 121
+_WHOLE_AXIS = 16  # Up to this size, one tile may cover an axis.
+_LINE_BYTES = 128
+
+
+def _tile_sizes(slide: Slide, sizes: tuple[int, ...]) -> list[int]:
+    """A strided backward tile covers whole strides, so that every tile has the same taps."""
+    fitting = {round_up(size, slide.divisor) for size in sizes if size < slide.result_size}
+    whole = {slide.result_size} if slide.result_size <= _WHOLE_AXIS else set()
+    return sorted(fitting | whole)
+
+
+def _spacings(slide: Slide, may_coalesce: bool) -> list[int]:
+    """Results a dilation apart share their sources. Those a warp apart load side by side."""
+    if slide.divisor > 1:
+        return [1]
+    dilation = abs(slide.tap_step) if slide.taps > 1 and slide.scale == 1 else 1
+    return sorted({1, dilation, 32 if may_coalesce and slide.result_size >= 128 else 1})
+
+
+class _Tiled(Design):
+    @classmethod
+    def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
+        vectors = [1]
+        if geometry.channels_last and problem.weight[0] == problem.groups:
+            widest = math.gcd(problem.groups, geometry.source.vector, geometry.result.vector)
+            vectors = [vector for vector in (1, 2, 4, 8) if vector <= widest]
+        # A filter too tall to unroll takes its rows in a loop, as the depth always does.
+        ways = (
+            [1]
+            if problem.rank == 1
+            else [0, 1]
+            if problem.rank == 2 and geometry.taps > 49
+            else [0]
+        )
+        for images_as_rows in ways:
+            shaped = geometry.with_images_as_rows() if images_as_rows else geometry
+            is_odd = (shaped.columns.source_size | shaped.columns.result_size) % 2 == 1
+            for vector, rows, columns, row_spacing, spacing in itertools.product(
+                vectors,
+                _tile_sizes(shaped.rows, (1, 2, 4, 7, 8)),
+                _tile_sizes(
+                    shaped.columns, (1, 2, 4, 7, 8) if shaped.channels_last else (1, 2, 4, 8, 16)
+                ),
+                _spacings(shaped.rows, False),
+                _spacings(shaped.columns, is_odd and not shaped.channels_last),
+            ):
+                if vector * rows * columns <= _MOST_RESULTS:
+                    yield {
+                        "rows": rows,
+                        "columns": columns,
+                        "vector": vector,
+                        "row_spacing": row_spacing,
+                        "column_spacing": spacing,
+                        "images_as_rows": images_as_rows,
+                    }
+
+    @functools.cached_property
+    def tile(self) -> RegisterTile:
+        config, geometry = self.config, self.geometry
+        shaped = geometry.with_images_as_rows() if config["images_as_rows"] else geometry
+        rows = tiled_axis(shaped.rows, config["rows"], config["row_spacing"])
+        columns = tiled_axis(shaped.columns, config["columns"], config["column_spacing"])
+        return RegisterTile(shaped, rows, columns, config["vector"])
+
+    @property
+    def plane_taps(self) -> int:
+        return self.tile.rows.slide.taps * self.tile.columns.slide.taps
+
+    @property
+    def channels(self) -> int:
+        return self.geometry.result.size.channel
+
+    @functools.cached_property
+    def tile_counts(self) -> tuple[int, int, int, int]:
+        size = self.tile.geometry.result.size
+        return size.image, size.depth, self.tile.rows.count, self.tile.columns.count
+
+    def is_feasible(self) -> bool:
+        return (
+            self.plane_taps <= _MOST_PLANE_TAPS
+            and self.tile.products <= _MOST_PRODUCTS
+            and self.footprint.registers <= _MOST_REGISTERS
+            and super().is_feasible()
+        )
+
+    def registers(self, weights: int) -> int:
+        """With room for the next row's loads to be in flight."""
+        row = len(self.tile.columns.offsets) * self.tile.vector
+        return self.tile.results + weights + 3 * row // 2 + 28
+
+    def contiguous_lanes(self, most: int) -> int:
+        """Threads side by side on the channels: the count that wastes the least of the slabs."""
+        needed = self.channels // self.tile.vector
+        line = _LINE_BYTES // (self.tile.vector * self.geometry.element_bytes)
+
+        def usefulness(lanes: int) -> tuple[float, int]:
+            filled = needed / round_up(needed, lanes) * (_THREADS // lanes * lanes) / _THREADS
+            sectors = 1.0 if lanes >= needed or lanes % (line // 4) == 0 else 0.8
+            return round(filled * sectors * min(lanes / min(line, needed), 1) ** 0.25, 2), lanes
+
+        return max(range(1, min(needed, most) + 1), key=usefulness)
+
+    def tile_work(self, planes: float, lanes: int) -> Work:
+        """For one warp of tiles, without the filter."""
+        tile, size = self.tile, self.geometry.element_bytes
+        rows = len(tile.rows.offsets)
+        loads, runs = planes * rows * len(tile.loads), tile.results / tile.vector / tile.result_run
+        conversions = (planes * rows * len(tile.columns.offsets) * tile.vector + tile.results) * (
+            size == 2
+        )
+        per_access = 3 + self.geometry.channels_last + tile.vector * size / 8
+        instructions = planes * (tile.products + 6 * rows + 20) + conversions + 70
+        scale = tile.columns.slide.scale / tile.columns.slide.divisor
+        if self.geometry.channels_last:
+            lines = max(32 * tile.vector * size / _LINE_BYTES, 32 / lanes)
+            source_lines = result_lines = lines
+        else:
+            spread = tile.columns.tile if tile.columns.spacing == 1 else 1
+            stretches = ceil_div(32, tile.columns.count)
+            row_bytes = min(tile.columns.count, 32) * spread * size
+            apart = tile.rows.tile * tile.columns.slide.result_size * size
+            source_lines, result_lines = (
+                min(
+                    stretches
+                    * min(1 + row_bytes * s / _LINE_BYTES, 1 + apart * s * s / _LINE_BYTES),
+                    32,
+                )
+                if apart * s * s > _LINE_BYTES
+                else max(stretches * apart * s * s / _LINE_BYTES, 1)
+                for s in (scale, 1)
+            )
+        # Vertical halos come through the L2 cache, at about twice the memory's speed.
+        own_rows = tile.rows.tile * tile.rows.slide.scale / tile.rows.slide.divisor
+        halo = max(planes * rows - own_rows, 0) * (0.4 if self.geometry.channels_last else 0.1)
+        source = (own_rows + halo) * tile.columns.tile * scale * tile.vector
+        return Work(
+            instructions=instructions + (loads + runs) * per_access,
+            cache_cycles=loads * source_lines + 2 * runs * result_lines,
+            memory_bytes=32 * size * (source + tile.results),
+            waits=planes * (1 + loads / planes / 24),
+        )
+
+    def views(self) -> Fields:
+        shaped = self.tile.geometry
+        return {"source": shaped.source.fields(), "result": shaped.result.fields()}
+
+
+class _Convolution(_Tiled):
+    file = "depthwise.cu"
+    depths = (2, 1, 4, 8)
+
+    @property
+    def keeps_filter(self) -> bool:
+        return (
+            not self.geometry.channels_last
+            or self.plane_taps * self.tile.vector <= _MOST_KEPT_WEIGHTS
+        )
+
+    @property
+    def filter_taps(self) -> int:
+        return self.geometry.taps * self.multiplier["SUMMED"]
+
+    @property
+    def most_lanes(self) -> int:
+        """As many as keep the staged filter under 40 KiB, from 4 to a warp."""
+        fitting = (40 << 10) // (4 * self.filter_taps * self.tile.vector)
+        return min(max(1 << max(fitting.bit_length() - 1, 0), 4), 32)
+
+    @property
+    def filter_pitch(self) -> int:
+        return self.most_lanes * self.tile.vector + min(self.tile.vector, 4)
+
+    @functools.cached_property
+    def lanes(self) -> int:
+        return self.contiguous_lanes(self.most_lanes) if self.geometry.channels_last else 1
+
+    @property
+    def slabs(self) -> int:
+        return (
+            ceil_div(self.channels, self.lanes * self.tile.vector)
+            if self.geometry.channels_last
+            else 1
+        )
+
+    @property
+    def threads(self) -> int:
+        return _THREADS // self.lanes * self.lanes
+
+    @functools.cached_property
+    def tiling(self) -> Fields:
+        return tiling(*self.tile_counts, 1 if self.geometry.channels_last else self.channels)
+
+    @property
+    def rounds(self) -> int:
+        """Only a staged filter makes it worth a block's while to stay for more tiles."""
+        return (
+            self.config["depth"]
+            if self.geometry.channels_last
+            else ceil_div(self.config["depth"], 2)
+        )
+
+    @property
+    def blocks(self) -> int:
+        return self.slabs * ceil_div(self.tiling["count"], self.rounds * (_THREADS // self.lanes))
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        weights = self.plane_taps if self.keeps_filter else self.tile.columns.slide.taps
+        staged = 4 * self.filter_taps * self.filter_pitch * self.geometry.channels_last
+        return Footprint(_THREADS, self.registers(weights * self.tile.vector), staged)
+
+    def work(self) -> Work:
+        tile, depth = self.tile, self.tile.geometry.depth
+        planes = self.multiplier["SUMMED"] * max(depth.taps / depth.divisor, 1)
+        each, count = self.tile_work(planes, self.lanes), self.rounds * _THREADS / 32
+        rows = tile.rows.slide.taps if self.keeps_filter else len(tile.rows.links)
+        weights = planes * rows * tile.columns.slide.taps
+        staged = self.filter_taps * self.lanes * tile.vector / 32 * self.geometry.channels_last
+        return Work(
+            instructions=count * (each.instructions + 2 * weights) + 12 * staged,
+            cache_cycles=count * (each.cache_cycles + weights * tile.vector) + 3 * staged,
+            memory_bytes=count * each.memory_bytes,
+            waits=self.rounds * each.waits + 1 + staged / 16,
+        )
+
+    def constants(self) -> Constants:
+        own = {"KEEPS_FILTER": self.keeps_filter, "FILTER_PITCH": self.filter_pitch}
+        return {**self.tile.constants(), **self.multiplier, **own}
+
+    def arguments(self) -> Fields:
+        return {
+            **self.views(),
+            "filter": Slot.B,
+            "bias": self.bias,
+            "tiling": self.tiling,
+            "lanes": divisor(self.lanes),
+            "slabs": divisor(self.slabs),
+            "slots": _THREADS // self.lanes,
+            "rounds": self.rounds,
+        }
+
+
+class _FilterGradient(_Tiled, SplitDesign):
+    file = "depthwise_filter.cu"
+
+    @functools.cached_property
+    def lanes(self) -> int:
+        if self.geometry.channels_last:
+            return self.contiguous_lanes(32)
+        # Small planes of neighbouring channels lie side by side, so a block takes several.
+        return even_tile(self.channels, max(_THREADS // math.prod(self.tile_counts[1:]), 1))
+
+    @property
+    def slots(self) -> int:
+        plane = 1 if self.geometry.channels_last else math.prod(self.tile_counts[1:])
+        most = _THREADS // self.lanes
+        return most // plane * plane or most
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.slots
+
+    @property
+    def slabs(self) -> int:
+        return ceil_div(self.channels, self.lanes * self.tile.vector)
+
+    @property
+    def blocks_a_split(self) -> int:
+        return self.slabs * self.tile.geometry.depth.taps
+
+    @property
+    def most_splits(self) -> int:
+        return ceil_div(math.prod(self.tile_counts), self.slots)
+
+    @property
+    def sums(self) -> int:
+        return (self.plane_taps + 1) * self.tile.vector
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return Footprint(_THREADS, self.registers(self.sums), 4 * self.sums * (_THREADS + 1))
+
+    def work(self) -> Work:
+        each, rounds = self.tile_work(1, self.lanes), ceil_div(self.most_splits, self.splits)
+        warps = ceil_div(self.threads, 32)
+        # The blocks of other depth taps read the same memory at about the same time.
+        shared = 0.4 + 0.6 / self.tile.geometry.depth.taps
+        return Work(
+            instructions=warps * (rounds * each.instructions + 4 * self.sums + 100),
+            cache_cycles=warps * (rounds * each.cache_cycles + 2 * self.sums),
+            memory_bytes=rounds * each.memory_bytes * shared * self.threads / 32,
+            waits=rounds * each.waits + 2,
+        )
+
+    def constants(self) -> Constants:
+        own = {**self.multiplier, **self.sum_constants(), "HAS_BIAS": self.problem.bias}
+        return {**self.tile.constants(), **own}
+
+    def arguments(self) -> Fields:
+        return {
+            **self.views(),
+            "gradients": self.gradients(),
+            "tiling": tiling(*self.tile_counts),
+            "lanes": divisor(self.lanes),
+            "slots": divisor(self.slots),
+            "slabs": divisor(self.slabs),
+            "splits": self.splits,
+        }
+
+
+class Depthwise(KernelAlgorithm):
+    name = "depthwise"
+    convolution = _Convolution
+    filter_gradient = _FilterGradient
+
+    def objection(self, problem: Problem) -> Declined | None:
+        return not_depthwise(problem)

@@ -1,0 +1,156 @@
+"""One configuration of one kernel on one problem."""
+
+import functools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+from convtune.backends.kernels import cost
+from convtune.backends.kernels.geometry import Geometry, ceil_div
+from convtune.backends.kernels.launches import NULL, Constants, Fields, Launch, Schedule, divisor
+from convtune.decision import Config
+from convtune.hardware import Hardware
+from convtune.launch.program import Offset, Slot
+from convtune.problem import Problem
+
+_MOST_PART_BYTES = 1 << 28
+
+
+class Design(ABC):
+    """A configuration's "depth" (tiles a block, or blocks a multiprocessor) needs no compiling."""
+
+    file: ClassVar[str]
+    depths: ClassVar[tuple[int, ...]] = (1,)  # The first is tried first.
+
+    def __init__(
+        self, problem: Problem, geometry: Geometry, hardware: Hardware, config: Config
+    ) -> None:
+        self.problem = problem
+        self.geometry = geometry
+        self.hardware = hardware
+        self.config = config
+
+    @classmethod
+    @abstractmethod
+    def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
+        """Every configuration that may be compiled for the problem, without its depth."""
+
+    @property
+    @abstractmethod
+    def footprint(self) -> cost.Footprint: ...
+
+    @property
+    @abstractmethod
+    def blocks(self) -> int: ...
+
+    @abstractmethod
+    def work(self) -> cost.Work: ...
+
+    @abstractmethod
+    def constants(self) -> Constants: ...
+
+    @abstractmethod
+    def arguments(self) -> Fields: ...
+
+    def is_feasible(self) -> bool:
+        return self.footprint.resident(self.hardware) > 0
+
+    def estimate(self) -> float:
+        return cost.estimate(self.hardware, self.blocks, self.footprint, self.work())
+
+    def schedule(self) -> Schedule:
+        return Schedule([self.launch()])
+
+    def launch(self) -> Launch:
+        footprint = self.footprint
+        bounds = {"THREADS": footprint.threads, "MIN_BLOCKS": footprint.min_blocks(self.hardware)}
+        return Launch(
+            self.file,
+            self.problem.dtype,
+            {**bounds, **self.constants()},
+            self.blocks,
+            self.threads,
+            footprint.shared_bytes,
+            self.arguments(),
+        )
+
+    @property
+    def threads(self) -> int:
+        """At most the footprint's."""
+        return self.footprint.threads
+
+    @property
+    def bias(self) -> Slot | Offset:
+        return Slot.BIAS if self.problem.bias else NULL
+
+    @property
+    def multiplier(self) -> dict[str, int]:
+        """A depthwise problem's channel multiplier, under the name it has in this direction."""
+        count = self.problem.weight[0] // self.problem.groups
+        backward = self.problem.direction == "backward_input"
+        return {"SUMMED": count if backward else 1, "SHARED": 1 if backward else count}
+
+
+class SplitDesign(Design):
+    """A filter gradient. Its sum is split until the blocks fill depth / 2 of the GPU's room."""
+
+    depths = (2, 1, 4, 8, 0)
+
+    @property
+    @abstractmethod
+    def blocks_a_split(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def most_splits(self) -> int: ...
+
+    @functools.cached_property
+    def splits(self) -> int:
+        room = self.hardware.processors * self.footprint.min_blocks(self.hardware)
+        wanted = self.config["depth"] * room // 2 // self.blocks_a_split
+        splits = max(min(wanted, self.most_splits, _MOST_PART_BYTES // (4 * self._count)), 1)
+        return ceil_div(self.most_splits, ceil_div(self.most_splits, splits))
+
+    @property
+    def blocks(self) -> int:
+        return self.blocks_a_split * self.splits
+
+    @property
+    def _count(self) -> int:
+        return math.prod(self.problem.weight) + self.problem.bias * self.problem.bias_size
+
+    @property
+    def _part_bytes(self) -> int:
+        return 4 * self.splits * self._count if self.splits > 1 else 0
+
+    def sum_constants(self) -> Constants:
+        return {"IS_SPLIT": self.splits > 1}
+
+    def gradients(self) -> Fields:
+        problem = self.problem
+        reorders = problem.layout == "channels_first"
+        return {
+            "filter": Slot.OUT,
+            "bias": self.bias,
+            "parts": Slot.WORKSPACE if self.splits > 1 else NULL,
+            "filter_count": math.prod(problem.weight),
+            "count": self._count,
+            "channels": divisor(problem.weight[1] if reorders else 1),
+            "taps": divisor(self.geometry.taps if reorders else 1),
+        }
+
+    def estimate(self) -> float:
+        adding = 2 * self._part_bytes / self.hardware.bandwidth + self.hardware.launch_seconds
+        return super().estimate() + (adding if self.splits > 1 else 0.0)
+
+    def schedule(self) -> Schedule:
+        if self.splits == 1:
+            return super().schedule()
+        threads = 32 * min(ceil_div(self.splits, 8), 32)
+        arguments = {"gradients": self.gradients(), "splits": self.splits}
+        blocks, dtype = ceil_div(self._count, 32), self.problem.dtype
+        adding = Launch(
+            "sum_splits.cu", dtype, self.sum_constants(), blocks, threads, 4 * threads, arguments
+        )
+        return Schedule([self.launch(), adding], self._part_bytes)

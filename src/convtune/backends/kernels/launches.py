@@ -1,0 +1,134 @@
+"""A kernel launch as a value: its source text, its grid and its arguments. No GPU is involved."""
+
+import functools
+import hashlib
+import re
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from convtune.launch.program import Argument, Offset, Slot
+
+_SOURCES = Path(__file__).with_name("cuda")
+
+NULL = Offset(Slot.CONSTANT, 0)
+
+# A number, a table of numbers, or a mapping, which becomes a struct of such constants.
+Constants = Mapping[str, Any]
+# An int, an address, or a mapping, which stands for a struct of such fields.
+Fields = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """`constants` are compiled in. `arguments` fill the kernel's struct Arguments, in its order."""
+
+    file: str
+    dtype: torch.dtype
+    constants: Constants
+    blocks: int
+    threads: int
+    shared_bytes: int
+    arguments: Fields
+
+    def source(self, intrinsics: str | None = None) -> str:
+        kind = {
+            "IS_FLOAT32": self.dtype == torch.float32,
+            "IS_BFLOAT16": self.dtype == torch.bfloat16,
+        }
+        parts = [
+            *_declarations(kind),
+            intrinsics or _read("intrinsics.cuh"),
+            *_declarations(self.constants),
+            _read("common.cuh"),
+            _read(self.file),
+        ]
+        return "\n".join(parts)
+
+    def layout(self) -> list[tuple[str, int, int | Offset]]:
+        """Each field's name, byte offset and value, as a C compiler would lay them out."""
+        fields: list[tuple[str, int, int | Offset]] = []
+        _lay_out(self.arguments, "", 0, fields)
+        return fields
+
+    def words(self) -> list[Argument]:
+        fields = self.layout()
+        packed = bytearray(_rounded_up(fields[-1][1] + 4, 8))
+        for _, offset, value in fields:
+            if isinstance(value, int):
+                struct.pack_into("<I" if value > 0 else "<i", packed, offset, value)
+        words: list[Argument] = [word for (word,) in struct.iter_unpack("<q", packed)]
+        for _, offset, value in fields:
+            if isinstance(value, Offset):
+                words[offset // 8] = value
+        return words
+
+
+@dataclass(frozen=True)
+class Schedule:
+    launches: Sequence[Launch]
+    workspace_bytes: int = 0
+
+
+def divisor(value: int) -> Fields:
+    """n / value == (umulhi(n, multiplier) + n) >> shift for every n below 2^31."""
+    shift = (value - 1).bit_length()
+    multiplier = (((1 << shift) - value) << 32) // value + 1
+    return {"value": value, "multiplier": multiplier, "shift": shift}
+
+
+def tiling(images: int, depths: int, rows: int, columns: int, channels: int = 1) -> Fields:
+    counts = {"columns": columns, "rows": rows, "depths": depths, "channels": channels}
+    total = images * depths * rows * columns * channels
+    return {name: divisor(count) for name, count in counts.items()} | {"count": total}
+
+
+@functools.cache
+def fingerprint() -> str:
+    """Of everything that decides what a configuration means."""
+    files = sorted([*_SOURCES.iterdir(), *_SOURCES.parent.glob("*.py")])
+    return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()[:16]
+
+
+@functools.cache
+def _read(name: str) -> str:
+    text = (_SOURCES / name).read_text()
+    return re.sub(r'#include "(.+)"', lambda match: _read(match[1]), text)
+
+
+def _declarations(constants: Constants, prefix: str = "") -> Iterator[str]:
+    # Only numbers reach the source, whatever a stored configuration holds.
+    for name, value in constants.items():
+        if isinstance(value, Mapping):
+            yield f"struct {name} {{ {' '.join(_declarations(value, 'static '))} }};"
+        elif isinstance(value, Sequence):
+            yield f"TABLE int {name}[] = {{{', '.join(str(int(v)) for v in value or [0])}}};"
+        else:
+            kind = "bool" if isinstance(value, bool) else "int"
+            yield f"{prefix}constexpr {kind} {name} = {int(value)};"
+
+
+def _alignment(value: Any) -> int:
+    if isinstance(value, Mapping):
+        return max(map(_alignment, value.values()))
+    return 8 if isinstance(value, Slot | Offset) else 4
+
+
+def _lay_out(value: Any, name: str, offset: int, fields: list[Any]) -> int:
+    """Returns the offset behind the value."""
+    alignment = _alignment(value)
+    offset = _rounded_up(offset, alignment)
+    if not isinstance(value, Mapping):
+        fields.append((name, offset, Offset(value, 0) if isinstance(value, Slot) else value))
+        return offset + alignment
+    for key, inner in value.items():
+        offset = _lay_out(inner, f"{name}.{key}".lstrip("."), offset, fields)
+    return _rounded_up(offset, alignment)
+
+
+def _rounded_up(number: int, step: int) -> int:
+    return -(-number // step) * step

@@ -1,0 +1,57 @@
+"""From a Launch to a call: compiled at most once, kept on disk, and loaded once for each device."""
+
+import hashlib
+import threading
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+
+from convtune import notices
+from convtune.backends.kernels.launches import Launch
+from convtune.errors import summary
+from convtune.files import replacing
+from convtune.hardware import hardware_of
+from convtune.launch import driver, nvrtc
+from convtune.launch.program import Call, Pointer
+
+_functions: dict[tuple[str, torch.device], int] = {}
+_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+def call(launch: Launch, device: torch.device, folder: Path | None) -> Call:
+    hardware, source = hardware_of(device), launch.source()
+    name = _name(source, hardware.capability)
+    with _locks[name]:  # Configurations that share a kernel wait for one compiler.
+        if (name, device) not in _functions:
+            image = binary(source, hardware.capability, folder)
+            with torch.cuda.device(device):
+                function = driver.load_function(image, "run", device.index, hardware.shared_memory)
+            _functions[name, device] = function
+    grid = (launch.blocks, launch.threads, launch.shared_bytes)
+    return driver.launch_call(_functions[name, device], *grid, Pointer(launch.words()))
+
+
+def binary(source: str, capability: tuple[int, int], folder: Path | None) -> bytes:
+    """A file starts with the hash of the rest: the driver would crash on a damaged binary."""
+    if folder is None:
+        return nvrtc.compile_cubin(source, capability)
+    path = folder / f"{_name(source, capability)}.bin"
+    try:
+        kept = path.read_bytes()
+    except OSError:
+        kept = b""
+    if kept[:32] == hashlib.sha256(kept[32:]).digest():
+        return kept[32:]
+    image = nvrtc.compile_cubin(source, capability)
+    try:
+        with replacing(path) as draft:
+            draft.write_bytes(hashlib.sha256(image).digest() + image)
+    except OSError as error:
+        message = f"kernels will be compiled in each process: cannot write to {folder}"
+        notices.warn_once(f"write {folder}", f"{message} ({summary(error)})")
+    return image
+
+
+def _name(source: str, capability: tuple[int, int]) -> str:
+    return hashlib.sha256(f"{nvrtc.version()} {capability} {source}".encode()).hexdigest()[:32]

@@ -1,0 +1,79 @@
+"""Runs the CUDA kernels' own source on the CPU, thread by thread, so that CI can check them."""
+
+import atexit
+import ctypes
+import functools
+import hashlib
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+
+from convtune.launch.program import Call, Pointer, Program
+
+HERE = Path(__file__).parent
+FAULTS = {1: "out of bounds", 2: "misaligned", 3: "deadlock", 4: "shared memory overrun"}
+
+
+@functools.cache
+def _folder():
+    folder = tempfile.mkdtemp(prefix="convtune-emulator-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+@functools.cache
+def _build(source, level):
+    path = _folder() / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
+    flags = [
+        level,
+        "-std=c++20",
+        "-shared",
+        "-fPIC",
+        "-fwrapv",
+        "-w",
+        "-fvisibility-inlines-hidden",
+    ]
+    command = ["g++", *flags, "-fno-gnu-unique", "-Wl,-Bsymbolic", "-x", "c++", "-", "-o", path]
+    done = subprocess.run(command, input=source, text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr[:3000]
+    return path
+
+
+@functools.cache
+def _runtime():
+    return ctypes.CDLL(_build((HERE / "runtime.cpp").read_text(), "-O2"), ctypes.RTLD_GLOBAL)
+
+
+def _entry(launch):
+    checks = [
+        f'static_assert(__builtin_offsetof(Arguments, {name}) == {offset}, "{name}");'
+        for name, offset, _ in launch.layout()
+    ]
+    checks.append(f"static_assert(sizeof(Arguments) <= {8 * len(launch.words())});")
+    entry = 'extern "C" void entry(const void* packed) { run(*(const Arguments*)packed); }'
+    source = "\n".join([launch.source((HERE / "intrinsics.h").read_text()), *checks, entry])
+    return ctypes.cast(ctypes.CDLL(_build(source, "-O0")).entry, ctypes.c_void_p).value
+
+
+def run(schedule, operands, sums_bias):
+    """On CPU tensors. The arguments travel through a Program, as they do on a GPU."""
+    runtime = _runtime()
+    workspace = torch.full([schedule.workspace_bytes], 255, dtype=torch.uint8)
+    tensors = [*operands, workspace]
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    sizes = [0 if tensor is None else tensor.nbytes for tensor in tensors]
+    buffers = zip(addresses, sizes, [False, False, True, sums_bias, True], strict=True)
+    words = [word for buffer in buffers for word in buffer]
+    runtime.emulator_set_buffers((ctypes.c_int64 * len(words))(*words), len(tensors))
+    calls = [
+        Call(
+            runtime.emulator_launch,
+            [_entry(each), each.blocks, each.threads, each.shared_bytes, Pointer(each.words())],
+        )
+        for each in schedule.launches
+    ]
+    index, status = Program(calls).interpret([*addresses, 0])
+    assert not status, f"{schedule.launches[index].file}: {FAULTS[status]}"

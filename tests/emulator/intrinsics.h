@@ -1,0 +1,126 @@
+// cuda/intrinsics.cuh for a CPU. Threads are coroutines; blocks run one after another.
+//
+// It is stricter than a GPU: shared memory starts as NaN, a copy lands only when it is waited for,
+// and an access that is misaligned or outside every buffer is a fault.
+
+#define KERNEL(threads, blocks) static void
+#define INLINE inline
+#define TABLE static constexpr
+
+struct Index {
+  int x;
+};
+
+extern "C" {
+extern Index threadIdx, blockIdx, blockDim;
+char* emulator_shared();
+bool emulator_may_access(const void* address, int bytes, bool writes);
+void emulator_copy_later(void* to, const void* from, int bytes);
+void emulator_finish_copies();
+void emulator_barrier();
+// Waits for the warp, and returns the 8 words that each of its lanes has passed.
+const unsigned long* emulator_exchange(const unsigned long* words);
+unsigned emulator_narrow(float value, bool bfloat16);
+float emulator_widen(unsigned bits, bool bfloat16);
+}
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline float __uint_as_float(unsigned word) { return __builtin_bit_cast(float, word); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long>(a) * b >> 32; }
+inline void __syncthreads() { emulator_barrier(); }
+inline char* shared_memory() { return emulator_shared(); }
+inline void finish_copies() { emulator_finish_copies(); }
+
+inline void __syncwarp() {
+  const unsigned long nothing[8] = {};
+  emulator_exchange(nothing);
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  const unsigned long both = static_cast<unsigned long>(high) << 32 | low;
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i) word |= (both >> 8 * (picks >> 4 * i & 7) & 255) << 8 * i;
+  return word;
+}
+
+template <int BYTES>
+inline void load_global(unsigned* words, const void* address, bool wanted) {
+  for (int i = 0; i < (BYTES + 3) / 4; ++i) words[i] = 0;
+  if (wanted && emulator_may_access(address, BYTES, false)) __builtin_memcpy(words, address, BYTES);
+}
+
+template <int BYTES>
+inline void load_shared(unsigned* words, const void* address) {
+  load_global<BYTES>(words, address, true);
+}
+
+template <int BYTES>
+inline void reload_shared(unsigned* words, const void* address) {
+  load_global<BYTES>(words, address, true);
+}
+
+template <int BYTES>
+inline void store_words(void* address, const unsigned* words) {
+  if (emulator_may_access(address, BYTES, true)) __builtin_memcpy(address, words, BYTES);
+}
+
+template <int BYTES>
+inline void start_copy(void* to, const void* from, bool wanted) {
+  if (emulator_may_access(to, BYTES, true) && (!wanted || emulator_may_access(from, BYTES, false))) {
+    emulator_copy_later(to, wanted ? from : nullptr, BYTES);
+  }
+}
+
+inline float widen(unsigned word, int half) {
+  return emulator_widen(word >> 16 * half & 0xffff, IS_BFLOAT16);
+}
+
+inline unsigned narrow(float low, float high) {
+  return emulator_narrow(low, IS_BFLOAT16) | emulator_narrow(high, IS_BFLOAT16) << 16;
+}
+
+inline unsigned round_to_tf32(unsigned word) {
+  const bool is_finite = (word & 0x7f800000u) != 0x7f800000u;
+  return is_finite ? (word + 0x1000) & ~0x1fffu : word;
+}
+
+template <int COUNT, bool TRANSPOSED>
+inline void load_matrices(unsigned* words, const void* row) {
+  const int lane = threadIdx.x % 32;
+  unsigned long own[8] = {};
+  if (lane < 8 * COUNT && emulator_may_access(row, 16, false)) __builtin_memcpy(own, row, 16);
+  const unsigned long* lanes = emulator_exchange(own);
+  const auto element = [&](int matrix, int r, int column) -> unsigned {
+    return lanes[8 * (8 * matrix + r) + column / 4] >> 16 * (column % 4) & 0xffff;
+  };
+  const int g = lane / 4, t = 2 * (lane % 4);
+  for (int i = 0; i < COUNT; ++i) {
+    words[i] = TRANSPOSED ? element(i, t, g) | element(i, t + 1, g) << 16
+                          : element(i, g, t) | element(i, g, t + 1) << 16;
+  }
+}
+
+inline void multiply_chunks(float* sums, const unsigned* a, const unsigned* b, int chunks) {
+  unsigned long own[8] = {};
+  for (int i = 0; i < 2 * chunks; ++i) own[i] = a[i];
+  for (int i = 0; i < chunks; ++i) own[4 + i] = b[i];
+  const unsigned long* lanes = emulator_exchange(own);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 4 * chunks; ++k) {
+      const unsigned left = lanes[8 * (lane / 4 * 4 + k % 4) + k / 4 * 2 + i / 2];
+      const unsigned right = lanes[8 * ((lane % 4 * 2 + i % 2) * 4 + k % 4) + 4 + k / 4];
+      sums[i] += IS_FLOAT32 ? __uint_as_float(left) * __uint_as_float(right)
+                            : widen(left, 0) * widen(right, 0) + widen(left, 1) * widen(right, 1);
+    }
+  }
+}
+
+inline void multiply(float* sums, const unsigned* a, const unsigned* b) {
+  multiply_chunks(sums, a, b, 2);
+}
+
+inline void multiply_half(float* sums, const unsigned* a, unsigned b) {
+  multiply_chunks(sums, a, &b, 1);
+}

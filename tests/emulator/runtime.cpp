@@ -1,0 +1,168 @@
+// The scheduler and the memory checks behind intrinsics.h.
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <vector>
+
+namespace {
+
+enum Fault { NONE, OUT_OF_BOUNDS, MISALIGNED, DEADLOCK, SHARED_OVERRUN };
+constexpr int STACK_BYTES = 1 << 16, GUARD_BYTES = 4096;
+
+struct Buffer {
+  const char* start;
+  int64_t bytes, writable;
+};
+
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes;
+};
+
+struct Thread {
+  ucontext_t context;
+  std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
+  std::vector<Copy> copies;
+  long barriers, exchanges;
+  bool done;
+};
+
+struct Warp {
+  unsigned long words[2][32 * 8];  // Two, as a lane may be one exchange ahead of another.
+  long arrivals;
+};
+
+alignas(128) char shared[(228 << 10) + GUARD_BYTES];
+Thread threads[1024];
+Warp warps[32];
+std::vector<Buffer> buffers;
+ucontext_t scheduler;
+void (*kernel)(const void*);
+const void* arguments;
+long released_barriers, progress;
+int fault;
+
+}  // namespace
+
+extern "C" {
+
+struct Index {
+  int x;
+} threadIdx, blockIdx, blockDim;
+
+static void yield() { swapcontext(&threads[threadIdx.x].context, &scheduler); }
+
+char* emulator_shared() { return shared; }
+
+bool emulator_may_access(const void* address, int bytes, bool writes) {
+  const char* start = static_cast<const char*>(address);
+  const auto holds = [&](const Buffer& b) {
+    return start >= b.start && start + bytes <= b.start + b.bytes && (b.writable || !writes);
+  };
+  if (std::none_of(buffers.begin(), buffers.end(), holds)) fault = OUT_OF_BOUNDS;
+  else if (reinterpret_cast<uintptr_t>(address) % bytes) fault = MISALIGNED;
+  return fault == NONE;
+}
+
+void emulator_copy_later(void* to, const void* from, int bytes) {
+  std::memset(to, 0xff, bytes);
+  threads[threadIdx.x].copies.push_back({to, from, bytes});
+}
+
+void emulator_finish_copies() {
+  for (const Copy& copy : threads[threadIdx.x].copies) {
+    if (copy.from) std::memcpy(copy.to, copy.from, copy.bytes);
+    else std::memset(copy.to, 0, copy.bytes);
+  }
+  threads[threadIdx.x].copies.clear();
+}
+
+void emulator_barrier() {
+  const long own = ++threads[threadIdx.x].barriers;
+  ++progress;
+  while (released_barriers < own) yield();
+}
+
+const unsigned long* emulator_exchange(const unsigned long* words) {
+  Warp& warp = warps[threadIdx.x / 32];
+  const long own = ++threads[threadIdx.x].exchanges;
+  std::copy(words, words + 8, warp.words[own % 2] + threadIdx.x % 32 * 8);
+  ++warp.arrivals, ++progress;
+  while (warp.arrivals < 32 * own) yield();
+  return warp.words[own % 2];
+}
+
+float emulator_widen(unsigned bits, bool bfloat16) {
+  if (bfloat16) return std::bit_cast<float>(bits << 16);
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                    : std::ldexp(fraction + (exponent ? 1024.0f : 0), std::max(exponent, 1) - 25);
+  return bits >> 15 ? -size : size;
+}
+
+unsigned emulator_narrow(float value, bool bfloat16) {
+  const unsigned word = std::bit_cast<unsigned>(value);
+  if (std::isnan(value)) return 0x7fff;
+  if (bfloat16) return (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  const int exponent = std::clamp(int(word >> 23 & 255) - 127, -14, 16);
+  const float steps = std::nearbyint(std::ldexp(std::fabs(value), 10 - exponent));
+  return (word >> 16 & 0x8000) | unsigned(std::min((exponent + 14) * 1024 + steps, float(0x7c00)));
+}
+
+static void enter() {
+  kernel(arguments);
+  threads[threadIdx.x].done = true;
+  ++progress;
+}
+
+// Each warp runs as far as it can before the next one starts, so a missing barrier shows.
+static void run_block() {
+  const int count = blockDim.x;
+  for (int t = 0; t < count; ++t) {
+    Thread& thread = threads[t];
+    thread.copies.clear();
+    thread.barriers = thread.exchanges = thread.done = warps[t / 32].arrivals = 0;
+    getcontext(&thread.context);
+    thread.context.uc_stack = {thread.stack.get(), 0, STACK_BYTES};
+    thread.context.uc_link = &scheduler;
+    makecontext(&thread.context, enter, 0);
+  }
+  for (released_barriers = 0; fault == NONE; ++released_barriers) {
+    const auto is_parked = [](const Thread& t) { return t.done || t.barriers > released_barriers; };
+    for (int first = 0; first < count; first += 32) {
+      for (long before = -1; before != progress;) {
+        before = progress;
+        for (threadIdx.x = first; threadIdx.x < std::min(first + 32, count); ++threadIdx.x) {
+          if (!is_parked(threads[threadIdx.x])) swapcontext(&scheduler, &threads[threadIdx.x].context);
+        }
+      }
+    }
+    if (std::all_of(threads, threads + count, [](const Thread& t) { return t.done; })) return;
+    if (!std::all_of(threads, threads + count, is_parked)) fault = DEADLOCK;
+  }
+}
+
+void emulator_set_buffers(const Buffer* given, int count) { buffers.assign(given, given + count); }
+
+int emulator_launch(void (*entry)(const void*), int blocks, int block_size, int shared_bytes,
+                    const void* packed) {
+  kernel = entry, arguments = packed, blockDim.x = block_size, fault = NONE;
+  buffers.push_back({shared, shared_bytes, true});
+  for (blockIdx.x = 0; blockIdx.x < blocks && fault == NONE; ++blockIdx.x) {
+    std::memset(shared, 0xff, shared_bytes + GUARD_BYTES);
+    run_block();
+    const char* guard = shared + shared_bytes;
+    if (std::count(guard, guard + GUARD_BYTES, char(0xff)) != GUARD_BYTES) fault = SHARED_OVERRUN;
+  }
+  buffers.pop_back();
+  return fault;
+}
+
+}  // extern "C"

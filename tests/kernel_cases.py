@@ -1,0 +1,77 @@
+"""Seeded ragged problems for each family of kernels."""
+
+import itertools
+import random
+
+import pytest
+from support import random_problem
+
+from convtune import Problem
+from convtune.backends.base import Declined, Limits
+from convtune.backends.kernels.banded import Banded
+from convtune.backends.kernels.depthwise import Depthwise
+from convtune.backends.kernels.grouped import Grouped
+from convtune.hardware import Hardware
+from convtune.layouts import LAYOUTS
+from convtune.problem import DIRECTIONS
+
+FAMILIES = [Depthwise(), Banded(), Grouped()]
+# Few multiprocessors, so that blocks of small problems take several tiles.
+SMALL_GPU = Hardware("emulated", (8, 0), 2, 1e12, 6e12, 3e10, 2e-6, 163 << 10)
+
+each_family = pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.name)
+each_kind = pytest.mark.parametrize(
+    ("direction", "layout"), list(itertools.product(DIRECTIONS, LAYOUTS))
+)
+
+
+def _traits(family, rng):
+    rank = rng.choice([1, 2, 2, 2, 3])
+    if family.name == "grouped":
+        widths = rng.choice(
+            [(2, 2), (4, 4), (8, 8), (24, 24), (16, 8), (3, 5), (12, 20), (64, 2), (4, 48)]
+        )
+        return {"rank": rank, "groups": rng.choice([2, 3, 4, 6]), "widths": widths}
+    traits = {"rank": rank, "groups": rng.choice([1, 3, 8, 10, 16, 40])}
+    traits["widths"] = (1, rng.choice([1, 1, 1, 2, 3]))
+    if family.name == "depthwise_banded":
+        traits["taps"] = {1: [25, 31, 40], 2: [5, 7, 7, 9, 13], 3: [3, 4, 5]}[rank]
+    return traits
+
+
+def ragged_problem(family, direction, layout, seed, enlarged=False):
+    """For the GPU, which need not exist. Half have sizes that let the widest accesses run."""
+    rng = random.Random(f"{family.name} {direction} {layout} {seed}")
+    while True:
+        dtype = rng.choice(["float16", "bfloat16", "float32"])
+        fixed = {"direction": direction, "layout": layout, "dtype": dtype, "tf32": True}
+        problem = random_problem(rng, "cuda", **fixed, **_traits(family, rng))
+        if enlarged:  # So that the large tiles, and several of them, get their turn.
+            more = {1: 400, 2: 36, 3: 8}[problem.rank]
+            sizes = [size + more for size in problem.input[2:]]
+            problem = problem.replace(input=(problem.input[0] + 2, problem.input[1], *sizes))
+        if rng.random() < 0.5:
+            width = -(-problem.input[-1] // 8) * 8
+            problem = problem.replace(input=(*problem.input[:-1], width), padding="same")
+        if rng.random() < 0.2:
+            problem = problem.replace(alignment=[problem.dtype.itemsize] * 2)
+        if family.name == "depthwise":
+            problem = problem.replace(tf32=False)
+        if problem.layout == layout and not family.objection(problem):
+            return problem
+
+
+def typical(family, **changes):
+    width, taps = (8, 3) if isinstance(family, Grouped) else (1, 7)
+    shapes = {"input": (8, 32, 28, 28), "weight": (32, width, taps, taps), "groups": 32 // width}
+    rest = {"padding": "same", "dtype": "float16", "bias": True, "device": "cuda"}
+    return Problem(**shapes | rest | changes)
+
+
+def some_design(family, problem, seed):
+    offered = family.offer(problem, SMALL_GPU, Limits(effort="thorough"))
+    if isinstance(offered, Declined):
+        return None
+    rng = random.Random(seed)
+    design = family.design(problem, SMALL_GPU, rng.choice(offered))
+    return family.design(problem, SMALL_GPU, {**design.config, "depth": rng.choice(design.depths)})

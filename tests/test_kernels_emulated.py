@@ -1,0 +1,55 @@
+"""The kernels' own source, run on the CPU."""
+
+import emulator
+import pytest
+from kernel_cases import each_family, each_kind, ragged_problem, some_design, typical
+from support import assert_exact_enough, exact
+
+from convtune.backends.kernels.banded import Banded
+from convtune.backends.kernels.depthwise import Depthwise
+from convtune.backends.kernels.grouped import Grouped
+from convtune.backends.kernels.launches import Launch
+from convtune.tuning.case import Case
+
+SEEDS = range(6)
+
+
+def emulate(design):
+    problem = design.problem
+    case = Case(problem.replace(device="cpu"), seed=0)
+    case.poison_results()
+    emulator.run(design.schedule(), case.operands, problem.direction == "backward_filter")
+    expected = exact(problem, *case.operands[:2], case.operands.bias)
+    assert_exact_enough(problem, case.operands, expected, str(design.config))
+
+
+@each_family
+@each_kind
+def test_matches_float64(family, direction, layout):
+    problems = {seed: ragged_problem(family, direction, layout, seed) for seed in SEEDS}
+    designs = [d for seed, p in problems.items() if (d := some_design(family, p, seed))]
+
+    for design in designs:
+        emulate(design)
+
+    assert len(designs) >= len(SEEDS) - 1
+
+
+@pytest.mark.parametrize(
+    ("family", "right", "wrong"),
+    [
+        (Depthwise(), "within(first.row + ROW_OFFSET[i], view.size.row)", "true"),
+        (Grouped(), "  finish_copies();\n", ""),
+        (Grouped(), "  __syncthreads();\n  store_box", "  store_box"),
+        (Banded(), "(7 - lane / 4)", "(lane / 4)"),
+    ],
+    ids=["no bounds check", "no wait", "no barrier", "mirrored band"],
+)
+def test_the_emulator_notices_a_planted_fault(family, right, wrong, monkeypatch):
+    design = some_design(family, typical(family, input=(1, 32, 19, 19)), seed=0)
+    source = Launch.source
+    assert right in design.launch().source()
+    monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))
+
+    with pytest.raises(AssertionError, match=r"out of bounds|on Problem"):
+        emulate(design)
