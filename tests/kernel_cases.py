@@ -9,13 +9,14 @@ from support import random_problem
 from convtune import Problem
 from convtune.backends.base import Declined, Limits
 from convtune.backends.kernels.banded import Banded
+from convtune.backends.kernels.dense import ImplicitGemm, Thin
 from convtune.backends.kernels.depthwise import Depthwise
 from convtune.backends.kernels.grouped import Grouped
 from convtune.hardware import Hardware
 from convtune.layouts import LAYOUTS
 from convtune.problem import DIRECTIONS
 
-FAMILIES = [Depthwise(), Banded(), Grouped()]
+FAMILIES = [Depthwise(), Banded(), Grouped(), Thin(), ImplicitGemm()]
 # Few multiprocessors, so that blocks of small problems take several tiles.
 SMALL_GPU = Hardware("emulated", (8, 0), 2, 1e12, 6e12, 3e10, 2e-6, 163 << 10)
 
@@ -27,6 +28,12 @@ each_kind = pytest.mark.parametrize(
 
 def _traits(family, rng):
     rank = rng.choice([1, 2, 2, 2, 3])
+    if family.name == "thin":
+        widths = rng.choice([(3, 16), (1, 40), (4, 96), (32, 3), (130, 1), (5, 3), (2, 7)])
+        return {"rank": rank, "groups": 1, "widths": widths}
+    if family.name == "implicit_gemm":
+        widths = rng.choice([(8, 8), (32, 32), (24, 72), (54, 20), (100, 33), (136, 64), (16, 160)])
+        return {"rank": rank, "groups": 1, "widths": widths, "taps": [1, 1, 2, 3]}
     if family.name == "grouped":
         widths = rng.choice(
             [(2, 2), (4, 4), (8, 8), (24, 24), (16, 8), (3, 5), (12, 20), (64, 2), (4, 48)]
@@ -62,8 +69,13 @@ def ragged_problem(family, direction, layout, seed, enlarged=False):
 
 
 def typical(family, **changes):
-    width, taps = (8, 3) if isinstance(family, Grouped) else (1, 7)
-    shapes = {"input": (8, 32, 28, 28), "weight": (32, width, taps, taps), "groups": 32 // width}
+    width, groups, taps = {
+        "grouped": (8, 4, 3),
+        "thin": (32, 1, 3),
+        "implicit_gemm": (32, 1, 3),
+    }.get(family.name, (1, 32, 7))
+    filters = 4 if family.name == "thin" else 32
+    shapes = {"input": (8, 32, 28, 28), "weight": (filters, width, taps, taps), "groups": groups}
     rest = {"padding": "same", "dtype": "float16", "bias": True, "device": "cuda"}
     return Problem(**shapes | rest | changes)
 

@@ -15,8 +15,8 @@ from convtune.tuning.case import Case
 PROBLEMS = 90
 CONFIGS_A_PROBLEM = 4
 
-# cuDNN 9 names DIRECT but never runs it, and offers its compiled engines for few problems.
-MAY_DECLINE_EVERYTHING = {"DIRECT", "cudnn_compiled"}
+# cuDNN 9 names DIRECT but never runs it, and runs WINOGRAD only on some GPUs.
+MAY_DECLINE_EVERYTHING = {"DIRECT", "WINOGRAD"}
 
 
 @functools.cache
@@ -29,13 +29,14 @@ def cases(device):
 def test_matches_float64_or_declines(algorithm, device, monkeypatch):
     # Some of cuDNN's engines round partial sums. The check must catch exactly those.
     from_cudnn = isinstance(algorithm, Engines | Classic)
+    limits = Limits(effort="thorough" if algorithm.nests else "normal")
     passed, rejected = 0, []
     for case, expected in cases(device):
         problem = case.problem
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", problem.tf32)
-        configs = algorithm.configs(problem, Limits())
+        configs = algorithm.configs(problem, limits)
         for config in [] if isinstance(configs, Declined) else configs[:CONFIGS_A_PROBLEM]:
-            plan = algorithm.prepare(problem, config, Limits())
+            plan = algorithm.prepare(problem, config, limits)
             if isinstance(plan, Declined):
                 assert plan.reason
                 continue
@@ -48,6 +49,6 @@ def test_matches_float64_or_declines(algorithm, device, monkeypatch):
                 rejected.append(f"{config} on {problem}: {failure}")
 
     assert len(rejected) <= (passed / 2 if from_cudnn else 0), "\n".join(rejected)
-    needs_gpu = from_cudnn or algorithm.compiles
+    needs_gpu = from_cudnn or algorithm.compiles or algorithm.name == "matmul"
     if algorithm.name not in MAY_DECLINE_EVERYTHING and (device == "cuda" or not needs_gpu):
         assert passed, "declined every problem"

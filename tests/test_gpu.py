@@ -37,9 +37,9 @@ def assert_same(got, wanted):
     [
         (
             "forward",
-            "IMPLICIT_GEMM IMPLICIT_PRECOMP_GEMM GEMM FFT FFT_TILING WINOGRAD WINOGRAD_NONFUSED",
+            "IMPLICIT_GEMM IMPLICIT_PRECOMP_GEMM GEMM FFT FFT_TILING WINOGRAD_NONFUSED",
         ),
-        ("backward_input", "ALGO_0 ALGO_1 FFT FFT_TILING WINOGRAD WINOGRAD_NONFUSED"),
+        ("backward_input", "ALGO_0 ALGO_1 FFT FFT_TILING WINOGRAD_NONFUSED"),
         ("backward_filter", "ALGO_0 ALGO_1 FFT ALGO_3 WINOGRAD_NONFUSED"),
     ],
 )

@@ -264,13 +264,11 @@ def test_training_follows_pytorch(device):
 
 def test_the_next_process_tunes_nothing(device):
     script = f"""
-import dataclasses, json, sys, threading, torch, convtune
+import dataclasses, json, sys, torch, convtune
 assert not torch.cuda.is_initialized()
 convtune.enable()
 torch.nn.Conv2d(4, 4, 3).to("{device}")(torch.ones(2, 4, 8, 8, device="{device}")).sum().backward()
 assert "torch._dynamo" not in sys.modules and "jax" not in sys.modules
-for other in threading.enumerate()[1:]:  # The hooks are only removed once they have ended.
-    other.join()
 convtune.disable()
 assert not torch._C._dispatch_has_kernel_for_dispatch_key("aten::convolution", "CPU")
 print(json.dumps(dataclasses.asdict(convtune.stats())))

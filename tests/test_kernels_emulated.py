@@ -40,13 +40,15 @@ def test_matches_float64(family, direction, layout):
     [
         (Depthwise(), "within(first.row + ROW_OFFSET[i], view.size.row)", "true"),
         (Grouped(), "  finish_copies();\n", ""),
-        (Grouped(), "  __syncthreads();\n  store_box", "  store_box"),
+        (Grouped(), "  __syncthreads();\n  tile.channel = slab;", "  tile.channel = slab;"),
         (Banded(), "(7 - lane / 4)", "(lane / 4)"),
     ],
     ids=["no bounds check", "no wait", "no barrier", "mirrored band"],
 )
 def test_the_emulator_notices_a_planted_fault(family, right, wrong, monkeypatch):
-    design = some_design(family, typical(family, input=(1, 32, 19, 19)), seed=0)
+    design = some_design(
+        family, typical(family, input=(1, 32, 19, 19), layout="channels_last"), seed=0
+    )
     source = Launch.source
     assert right in design.launch().source()
     monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))

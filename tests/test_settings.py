@@ -8,7 +8,7 @@ import torch
 
 import convtune
 from convtune import InvalidSetting
-from convtune.runtime import state
+from convtune.runtime import decisions, state
 from convtune.settings import Settings
 
 
@@ -47,10 +47,10 @@ def test_one_determinism_variable_cannot_cancel_the_other(monkeypatch):
 
 
 def test_determinism_follows_pytorch_unless_it_is_set(monkeypatch):
-    assert not state.limits_of(Settings.of()).deterministic
+    assert not decisions.limits_of(Settings.of()).deterministic
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    assert state.limits_of(Settings.of()).deterministic
-    assert not state.limits_of(Settings.of(deterministic=False)).deterministic
+    assert decisions.limits_of(Settings.of()).deterministic
+    assert not decisions.limits_of(Settings.of(deterministic=False)).deterministic
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ class Trial:
 
     `seconds` is device time, and None for a failure. `host_seconds` is the time that a GPU
     candidate spends in Python on each call; it is 0 for those that launch without Python.
+    `inner` is, for a form, the chain that runs its inner problem.
     """
 
     algorithm: str
@@ -38,6 +39,7 @@ class Trial:
     workspace_bytes: int = 0
     error: float | None = None
     failure: Failure | None = None
+    inner: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -52,6 +54,11 @@ class Trial:
     def label(self) -> str:
         values = " ".join(f"{name}={value}" for name, value in self.config.items())
         return f"{self.algorithm}({values})" if values else self.algorithm
+
+    @property
+    def chain(self) -> str:
+        """As in "space_to_depth, then cudnn(engine=48)"."""
+        return f"{self.label}, then {self.inner}" if self.inner else self.label
 
 
 @dataclass(frozen=True, slots=True)

@@ -58,10 +58,11 @@ def _entry(launch):
     return ctypes.cast(ctypes.CDLL(_build(source, "-O0")).entry, ctypes.c_void_p).value
 
 
-def run(schedule, operands, sums_bias):
+def run(schedule, operands, sums_bias, workspace=None):
     """On CPU tensors. The arguments travel through a Program, as they do on a GPU."""
     runtime = _runtime()
-    workspace = torch.full([schedule.workspace_bytes], 255, dtype=torch.uint8)
+    if workspace is None:
+        workspace = torch.full([schedule.workspace_bytes], 255, dtype=torch.uint8)
     tensors = [*operands, workspace]
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     sizes = [0 if tensor is None else tensor.nbytes for tensor in tensors]

@@ -32,6 +32,11 @@ inline void __syncthreads() { emulator_barrier(); }
 inline char* shared_memory() { return emulator_shared(); }
 inline void finish_copies() { emulator_finish_copies(); }
 
+template <class T>
+inline const T* as_base(const T* pointer) {
+  return pointer;
+}
+
 inline void __syncwarp() {
   const unsigned long nothing[8] = {};
   emulator_exchange(nothing);

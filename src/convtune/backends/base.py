@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -27,6 +27,11 @@ class Limits:
     winograd_nonfused: bool = True
     effort: Effort = "normal"
     kernel_dir: Path | None = None  # Where compiled kernels are kept.
+    nesting: int = 0  # How many forms are around the problem.
+    # Gives a form the winning plan for its inner problem.
+    solve: "Callable[[Problem, Limits], Solved | Declined] | None" = field(
+        default=None, repr=False, compare=False
+    )
 
 
 class Operands(NamedTuple):
@@ -43,6 +48,7 @@ class Plan(ABC):
 
     workspace_bytes: int | None = None  # None if unknown: the tuner then measures it.
     needs_python: ClassVar[bool] = True  # False if the native launcher can run it alone.
+    inner: str | None = None  # For a form, what runs its inner problem.
 
     @abstractmethod
     def run(self, operands: Operands) -> Operands:
@@ -53,11 +59,19 @@ class Plan(ABC):
         return None
 
 
+class Solved(NamedTuple):
+    """An inner problem's plan, and the chain of algorithms in it."""
+
+    plan: Plan
+    chain: str
+
+
 class Algorithm(ABC):
     name: str
     version: str = ""  # Changes when stored decisions about this algorithm stop holding.
     built_in: ClassVar[bool] = True
     compiles: ClassVar[bool] = False  # Whether `prepare` may take as long as a compiler does.
+    nests: ClassVar[bool] = False  # Whether `prepare` tunes an inner problem.
 
     @abstractmethod
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:

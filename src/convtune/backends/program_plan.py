@@ -27,6 +27,7 @@ class ProgramPlan(Plan):
         on_gpu = problem.device.type == "cuda"
         opening = [driver.bind_context_call(problem.device.index)] if on_gpu else []
         self.problem = problem
+        self.calls = tuple(calls)
         self.program = Program([*opening, *calls])
         self.workspace_bytes = workspace_bytes
         self.fuses_bias = fuses_bias

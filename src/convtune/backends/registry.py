@@ -3,9 +3,15 @@
 from convtune.backends.base import Algorithm
 from convtune.backends.cudnn import classic
 from convtune.backends.cudnn.engines import CompiledEngines, Engines, FallbackEngines
+from convtune.backends.forms.as_forward import AsForward
+from convtune.backends.forms.channels import ChannelsLast, MergedGroups, PaddedChannels
+from convtune.backends.forms.space import FoldedTaps, SpaceToBatch, SpaceToDepth
+from convtune.backends.forms.split import Split
 from convtune.backends.kernels.banded import Banded
+from convtune.backends.kernels.dense import ImplicitGemm, Thin
 from convtune.backends.kernels.depthwise import Depthwise
 from convtune.backends.kernels.grouped import Grouped
+from convtune.backends.matmul import Matmul
 from convtune.backends.portable.direct import Direct
 from convtune.backends.portable.fft import Fft, TiledFft
 from convtune.backends.portable.im2col import Im2col
@@ -16,12 +22,23 @@ from convtune.errors import Unsupported
 # The first one is the default, and the tuner compares the others' whole output with its output.
 BUILT_IN: tuple[Algorithm, ...] = (
     PyTorch(),
+    Thin(),
     Depthwise(),
     Banded(),
     Grouped(),
     Engines(),
+    Matmul(),
     FallbackEngines(),
     *map(classic.Classic, classic.NAMES),
+    ImplicitGemm(),
+    SpaceToDepth(),
+    ChannelsLast(),
+    PaddedChannels(),
+    AsForward(),
+    FoldedTaps(),
+    MergedGroups(),
+    SpaceToBatch(),
+    Split(),
     CompiledEngines(),
     PyTorchOtherLayout(),
     Im2col(),

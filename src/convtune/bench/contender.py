@@ -181,7 +181,7 @@ class Contender:
             torch.cuda.empty_cache()
 
     def _note_winner(self, decision: Decision) -> None:
-        self._winner = decision.best.label
+        self._winner = decision.best.chain
 
     def _capture(self, calls: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

@@ -67,6 +67,10 @@ def launch_call(
     return Call(library().cuLaunchKernel, [function, *grid, Slot.STREAM, Pointer([struct]), 0])
 
 
+def zero_call(slot: Slot, size: int) -> Call:
+    return Call(library().cuMemsetD8Async, [slot, 0, size, Slot.STREAM])
+
+
 @functools.cache
 def _capture_stream(device_index: int) -> ctypes.c_void_p:
     stream = ctypes.c_void_p()

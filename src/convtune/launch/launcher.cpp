@@ -30,7 +30,7 @@ using Words = std::vector<Word>;
 // Programs: launch/program.py writes them.
 
 enum Slot { CONSTANT, FRAME, A, B, OUT, BIAS, WORKSPACE, STREAM, SLOTS };
-constexpr int MAX_ARGUMENTS = 16;
+constexpr int MAX_ARGUMENTS = 24;
 
 // The caller cleans up in Linux's calling conventions, so surplus arguments do no harm.
 template <size_t... Index>

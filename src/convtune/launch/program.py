@@ -1,18 +1,18 @@
 """A plan as data: C functions to call, with holes for the addresses that change from run to run.
 
-Every argument is one 64-bit word, and every function returns 0 for success. That covers cuDNN and
-the CUDA driver, so the launcher needs the headers of neither.
+Every argument is one 64-bit word, and every function returns 0 for success. That covers cuDNN,
+cuBLAS and the CUDA driver, so the launcher needs none of their headers.
 """
 
 import ctypes
 import enum
 import functools
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-MAX_ARGUMENTS = 16
+MAX_ARGUMENTS = 24
 WORD = 8
 
 
@@ -56,6 +56,27 @@ Argument = int | Slot | Offset | Pointer | Result
 class Call:
     function: Any  # A ctypes function.
     arguments: Sequence[Argument]
+
+
+def relocated(calls: Sequence[Call], places: Mapping[Slot, Offset]) -> list[Call]:
+    """The same calls, with some slots moved to other addresses."""
+
+    pointers: dict[Pointer, Pointer] = {}  # One stays one, as calls pass results through it.
+
+    def move(argument: Argument) -> Any:
+        match argument:
+            case Slot():
+                return places.get(argument, argument)
+            case Offset() if argument.slot in places:
+                place = places[argument.slot]
+                return Offset(place.slot, place.bytes + argument.bytes)
+            case Pointer():
+                return pointers.setdefault(argument, Pointer([move(word) for word in argument.to]))
+            case Result():
+                return Result(move(argument.of))
+        return argument
+
+    return [Call(call.function, [move(each) for each in call.arguments]) for call in calls]
 
 
 def float_word(value: float, double: bool) -> int:

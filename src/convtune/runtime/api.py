@@ -27,7 +27,7 @@ def algorithms(problem: Problem, **settings: object) -> list[str]:
     """The names of the algorithms that apply. Registered ones can only decline by running."""
     hardware_of(_checked(problem).device)
     chosen = state.current_settings(**settings)
-    limits = state.limits_of(chosen)
+    limits = decisions.limits_of(chosen)
 
     def applies(name: str, built_in: bool) -> bool:
         if built_in:

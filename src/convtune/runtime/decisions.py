@@ -1,17 +1,20 @@
 """Looks a decision up in memory, then on disk, and tunes if the settings allow it."""
 
 import contextlib
+import functools
 import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from convtune import notices, torch_flags
 from convtune.backends import registry
-from convtune.backends.base import Algorithm, Limits
+from convtune.backends.base import Algorithm, Declined, Limits, Solved
+from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Decision, Trial
 from convtune.errors import ConvtuneError, NotTuned
 from convtune.hardware import hardware_of
@@ -19,7 +22,7 @@ from convtune.launch import native
 from convtune.log.writer import log_tuning
 from convtune.problem import Problem
 from convtune.runtime import state
-from convtune.settings import EFFORTS, Settings
+from convtune.settings import EFFORTS, Effort, Settings
 from convtune.store.folder import Store
 from convtune.store.key import Key
 from convtune.tuning.case import Case
@@ -28,6 +31,7 @@ from convtune.tuning.timing import timer_for
 from convtune.tuning.trial import Rig, prepare
 
 _QUIET_SECONDS = 2.0
+_NEARLY_AS_GOOD = 1.08
 
 _known: dict[tuple[Path, Path, torch.device], Decision] = {}
 # Two tunings on one device would time each other.
@@ -84,7 +88,7 @@ def decide(problem: Problem, settings: Settings) -> Decision | None:
     if settings.mode == "tune":
         return find_or_tune(problem, settings)
     with measuring(problem, settings):
-        decision = _find(problem, settings)
+        decision = _find(problem, settings, limits_of(settings))
     if decision is not None:
         state.count(hits=1)
     elif settings.mode == "strict":
@@ -95,37 +99,78 @@ def decide(problem: Problem, settings: Settings) -> Decision | None:
     return decision
 
 
+def limits_of(settings: Settings) -> Limits:
+    chosen = settings.deterministic
+    return Limits(
+        workspace_bytes=settings.workspace_limit,
+        deterministic=torch_flags.wants_determinism() if chosen is None else chosen,
+        winograd_nonfused=settings.winograd_nonfused,
+        effort=settings.effort,
+        kernel_dir=settings.cache_dir / "kernels",
+        solve=functools.partial(_solve_inner, settings),
+    )
+
+
 def find_or_tune(problem: Problem, settings: Settings) -> Decision:
+    limits = limits_of(settings)
     with measuring(problem, settings):
-        decision = _find(problem, settings)
-        if decision and EFFORTS.index(decision.effort) >= EFFORTS.index(settings.effort):
+        if decision := _find(problem, settings, limits, settings.effort):
             state.count(hits=1)
             return decision
-        limits, algorithms = state.limits_of(settings), registry.all_algorithms()
         with _notice_if_slow(problem, settings):
-            decision = search(problem, algorithms, limits)
+            decision = _tune(problem, settings, limits)
         state.count(tuned=1, trials=len(decision.trials), seconds=decision.tuning_seconds)
-        key = Key.of(problem, limits, algorithms)
-        _known[settings.cache_dir, key.path, problem.device] = decision
-        Store(settings.cache_dir).save(key, decision)
         if settings.log is not None:
-            log_tuning(settings.log, key, decision)
+            log_tuning(settings.log, Key.of(problem, limits, _field(limits)), decision)
         return decision
 
 
-def _find(problem: Problem, settings: Settings) -> Decision | None:
-    limits, algorithms = state.limits_of(settings), registry.all_algorithms()
-    key = Key.of(problem, limits, algorithms)
+def _solve_inner(settings: Settings, problem: Problem, limits: Limits) -> Solved | Declined:
+    """An inner problem is tuned and stored like any other, but counts as part of its outer one."""
+    with measuring(problem, settings):
+        decision = _find(problem, settings, limits, limits.effort) or _tune(
+            problem, settings, limits
+        )
+        # Around a list of C calls a form needs no Python, which is worth a few percent.
+        near = [t for t in decision.trials if t.cost <= _NEARLY_AS_GOOD * decision.best.cost]
+        usable: Solved | None = None
+        for trial in [decision.best, *sorted(near, key=lambda trial: trial.cost)]:
+            if plan := prepare(registry.named(trial.algorithm), problem, trial.config, limits).plan:
+                if isinstance(plan, ProgramPlan):
+                    return Solved(plan, trial.chain)
+                usable = usable or Solved(plan, trial.chain)
+    return usable or Declined(f"the winner for its inner problem, {problem}, no longer works")
+
+
+def _field(limits: Limits) -> tuple[Algorithm, ...]:
+    """A user's functions see only the user's own problems."""
+    return registry.BUILT_IN if limits.nesting else registry.all_algorithms()
+
+
+def _tune(problem: Problem, settings: Settings, limits: Limits) -> Decision:
+    decision = search(problem, _field(limits), limits)
+    key = Key.of(problem, limits, _field(limits))
+    _known[settings.cache_dir, key.path, problem.device] = decision
+    Store(settings.cache_dir).save(key, decision)
+    return decision
+
+
+def _find(
+    problem: Problem, settings: Settings, limits: Limits, least_effort: Effort = "quick"
+) -> Decision | None:
+    key = Key.of(problem, limits, _field(limits))
     place = (settings.cache_dir, key.path, problem.device)
+    decision = _known.get(place) or Store(settings.cache_dir).load(key, problem)
+    if decision is None or EFFORTS.index(decision.effort) < EFFORTS.index(least_effort):
+        return None
     if place not in _known:
-        if (decision := Store(settings.cache_dir).load(key, problem)) is None:
-            return None
-        if reason := _why_unusable(decision.best, problem, limits, algorithms):
+        made_under = replace(limits, effort=decision.effort)
+        if reason := _why_unusable(decision.best, problem, made_under, _field(limits)):
             message = f"ignoring the stored decision for {problem}: {decision.best.label} {reason}"
             notices.warn_once(f"unusable {settings.cache_dir}", message)
             return None
         _known[place] = decision
-    return _known[place]
+    return decision
 
 
 def _why_unusable(
@@ -168,3 +213,4 @@ def _notice_if_slow(problem: Problem, settings: Settings) -> Iterator[None]:
         yield
     finally:
         alarm.cancel()
+        alarm.join()

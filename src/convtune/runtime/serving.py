@@ -1,7 +1,7 @@
 """The prepared winner for a problem, and what runs in its place when it cannot."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from convtune import notices
 from convtune.backends import registry
@@ -10,7 +10,7 @@ from convtune.backends.pytorch import stock_plan
 from convtune.decision import Trial
 from convtune.errors import LibraryError, NoAlgorithmWorked, Unsupported, summary
 from convtune.problem import Problem
-from convtune.runtime import decisions, state
+from convtune.runtime import decisions
 from convtune.settings import Settings
 from convtune.tuning.search import best_of, run_trials, trial_mode
 from convtune.tuning.trial import is_out_of_memory, prepare
@@ -66,7 +66,6 @@ class Served:
 
 def serve(problem: Problem, settings: Settings) -> Served:
     """The tuned plan. Where tuning is impossible, the program goes on with PyTorch's."""
-    limits = state.limits_of(settings)
     try:
         decision = decisions.decide(problem, settings)
     except Exception as error:
@@ -74,7 +73,10 @@ def serve(problem: Problem, settings: Settings) -> Served:
             raise
         notices.warn_once("untuned", f"PyTorch runs this convolution untuned. {error}")
         decision = None
-    if decision is not None and (plan := _plan_for(problem, decision.best, limits)):
+    if decision is None:
+        return Served(problem, stock_plan(problem))
+    limits = replace(decisions.limits_of(settings), effort=decision.effort)
+    if plan := _plan_for(problem, decision.best, limits):
         for observe in decisions.observers:
             observe(decision)
         return Served(problem, plan, decision.best_no_workspace, limits)
@@ -85,7 +87,7 @@ def serve_named(problem: Problem, name: str, settings: Settings) -> Served:
     """That algorithm's best checked configuration. Raises Unsupported if it has none."""
     if name == "default":
         return Served(problem, stock_plan(problem), insisted=True)
-    trial, limits = profile_named(problem, name, settings), state.limits_of(settings)
+    trial, limits = profile_named(problem, name, settings), decisions.limits_of(settings)
     if not trial.ok or (plan := _plan_for(problem, trial, limits)) is None:
         raise Unsupported(f"{name} cannot run {problem}: {trial.failure}")
     return Served(problem, plan, insisted=True)
@@ -94,7 +96,7 @@ def serve_named(problem: Problem, name: str, settings: Settings) -> Served:
 def profile_named(problem: Problem, name: str, settings: Settings) -> Trial:
     algorithm = registry.named(name)
     with decisions.measuring(problem, settings):
-        trials = run_trials(problem, [algorithm], state.limits_of(settings), registry.DEFAULT)
+        trials = run_trials(problem, [algorithm], decisions.limits_of(settings), registry.DEFAULT)
     # Of several failures, one that got as far as running says the most.
     return best_of(trials) or min(trials, key=lambda trial: trial.error is None)
 

@@ -4,8 +4,6 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from convtune import torch_flags
-from convtune.backends.base import Limits
 from convtune.settings import Settings
 
 
@@ -55,18 +53,6 @@ def set_enabled(settings: Settings | None) -> None:
 def current_settings(**arguments: object) -> Settings:
     """The arguments, over the settings given to enable() or else over the environment."""
     return Settings.of(**arguments) if _enabled is None else _enabled.updated(**arguments)
-
-
-def limits_of(settings: Settings) -> Limits:
-    chosen = settings.deterministic
-    deterministic = torch_flags.wants_determinism() if chosen is None else chosen
-    return Limits(
-        settings.workspace_limit,
-        deterministic,
-        settings.winograd_nonfused,
-        settings.effort,
-        settings.cache_dir / "kernels",
-    )
 
 
 def on_change(forget: Callable[[], object]) -> None:

@@ -31,6 +31,8 @@ class Key:
             "winograd_nonfused": limits.winograd_nonfused,
             "registered": {each.name: each.version for each in algorithms if not each.built_in},
         }
+        if limits.nesting:
+            scope["nesting"] = limits.nesting
         sources = {each.name: each.version for each in algorithms if each.built_in}
         environment = environment_of(problem.device) | {"algorithms": _digest(sources)}
         return cls(environment, scope, problem.to_json())

@@ -53,6 +53,7 @@ def _encode_trial(trial: Trial) -> dict[str, Any]:
         "host_seconds": trial.host_seconds,
         "workspace_bytes": trial.workspace_bytes,
         "error": trial.error if trial.error is not None and math.isfinite(trial.error) else None,
+        "inner": trial.inner,
         "failure": None if failure is None else {"kind": failure.kind, "message": str(failure)},
     }
 
@@ -73,6 +74,7 @@ def _decode_trial(record: object) -> Trial:
         workspace_bytes=_amount(record, "workspace_bytes", int),
         error=_optional(record, "error", float),
         failure=failure,
+        inner=_optional(record, "inner", str),
     )
 
 

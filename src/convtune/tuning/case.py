@@ -41,6 +41,16 @@ class Case:
         a, b, _, bias = self.operands
         sums_bias = problem.direction == "backward_filter"
         self._inputs = [a, b] if bias is None or sums_bias else [a, b, bias]
+        self._start()
+
+    def redraw(self) -> None:
+        """Other values in the same memory."""
+        self._seed += 1
+        self._start()
+
+    def _start(self) -> None:
+        problem, (a, b, _, bias) = self.problem, self.operands
+        sums_bias = problem.direction == "backward_filter"
         self._draw_inputs()
         self._checksum = self._input_checksum()
 

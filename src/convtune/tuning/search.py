@@ -116,11 +116,11 @@ class _Search:
     def run(self, algorithms: Sequence[Algorithm]) -> tuple[Trial, ...]:
         for algorithm in algorithms:
             self._try_algorithm(algorithm)
-        deadline = time.perf_counter() + self._budget.refine_seconds
-        for algorithm in algorithms:
-            self._refine(algorithm, deadline)
+            self._refine(algorithm, time.perf_counter() + self._budget.refine_seconds)
         self._find_one_without_workspace()
+        self._give_second_look()
         self._run_finals()
+        self._check_on_other_data(algorithms)
         return tuple(candidate.trial for candidate in self._candidates)
 
     def _ranked(self, lean: bool = False) -> list[Candidate]:
@@ -138,7 +138,8 @@ class _Search:
         elif reason := self._reason_to_skip(algorithm):
             skipped = Failure(f"not tried: {reason}", "skipped")
             self._candidates.append(Candidate(Trial(algorithm.name, failure=skipped)))
-            self._untried += [] if algorithm.compiles else [(algorithm, c) for c in configs]
+            if not (algorithm.compiles or algorithm.nests):
+                self._untried += [(algorithm, config) for config in configs]
         else:
             deadline = time.perf_counter() + self._budget.list_seconds
             self._try_configs(algorithm, configs, deadline, _ALWAYS_TRIED)
@@ -147,8 +148,9 @@ class _Search:
         if algorithm.compiles and self._limits.effort == "quick":
             return "nothing is compiled at quick effort"
         best = self._best_cost()
-        if algorithm.compiles and best < self._budget.compile_above_floor * self._floor:
-            return f"the best time, {best * 1e6:.1f} us, is too near the floor to compile for"
+        is_costly = algorithm.compiles or algorithm.nests
+        if is_costly and best < self._budget.compile_above_floor * self._floor:
+            return f"the best time, {best * 1e6:.1f} us, is too near the floor"
         if (least := algorithm.fastest_possible(self._problem)) > self._budget.skip_margin * best:
             return f"it needs {least * 1e6:.1f} us or more, against {best * 1e6:.1f} us"
         return None
@@ -198,6 +200,23 @@ class _Search:
             candidate = prepare(algorithm, self._problem, config, self._limits)
             if candidate.plan is not None and candidate.plan.workspace_bytes == 0:
                 self._examine(candidate)
+
+    def _give_second_look(self) -> None:
+        """One disturbed sample must not leave the first algorithm, the default, looking beaten."""
+        first = self._candidates[0] if self._candidates else None
+        if first and first.trial.ok and first.trial.cost < _LONG_RUN_SECONDS * 10:
+            earlier, first.samples = first.samples, []
+            self._rig.sample(first, self._rig.repeats(self._best_cost(), brief=True))
+            if first.trial.ok:
+                first.update(seconds=min(earlier + first.samples))
+
+    def _check_on_other_data(self, algorithms: Sequence[Algorithm]) -> None:
+        """A user's function may have kept something from one call to the next."""
+        names = {algorithm.name for algorithm in algorithms if not algorithm.built_in}
+        if theirs := [c for c in self._ranked() if c.trial.algorithm in names]:
+            self._rig.case.redraw()
+            for candidate in theirs:
+                self._rig.check(candidate)
 
     def _run_finals(self) -> None:
         """Takes turns, so that a drifting clock or a busy neighbour hits every finalist alike.

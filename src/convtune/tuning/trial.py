@@ -59,6 +59,7 @@ def prepare(algorithm: Algorithm, problem: Problem, config: Config, limits: Limi
         candidate.fail(Failure(plan.reason, "declined"))
     else:
         candidate.plan = plan
+        candidate.update(inner=plan.inner)
         _set_workspace(candidate, plan.workspace_bytes or 0, limits)
     return candidate
 

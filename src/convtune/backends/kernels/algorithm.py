@@ -20,6 +20,7 @@ from convtune.problem import Problem
 _OLDEST_CAPABILITY = (8, 0)
 _OFFERED = {"quick": 8, "normal": 8, "thorough": 24}
 _REFINED = 2
+_REFINED_DEPTHS = 4  # A filter gradient's fifth, which splits nothing, is for tight limits only.
 # Indices are 32 bits wide. The margin is for tiles and halos that reach past a tensor's end.
 _MOST_ELEMENTS = 2**31 - 2**24
 _MOST_WINDOW = 2**16
@@ -27,6 +28,7 @@ _MOST_WINDOW = 2**16
 
 class KernelAlgorithm(Algorithm):
     compiles = True
+    optimism: ClassVar[float]  # The least share of the cost model's time that has been measured.
     convolution: ClassVar[type[Design]]  # Forward and backward_input.
     filter_gradient: ClassVar[type[Design]]
 
@@ -58,10 +60,14 @@ class KernelAlgorithm(Algorithm):
             "no tile of this window fits the GPU's registers and shared memory"
         )
 
+    def fastest_possible(self, problem: Problem) -> float:
+        ranked = _ranked(self._design(problem), problem, hardware_of(problem.device))
+        return self.optimism * ranked[0].estimate()
+
     def refine(
         self, problem: Problem, ranked: Sequence[Config], limits: Limits
     ) -> Sequence[Config]:
-        depths = [depth for depth in self._design(problem).depths if depth]
+        depths = self._design(problem).depths[:_REFINED_DEPTHS]
         return [{**config, "depth": depth} for config in ranked[:_REFINED] for depth in depths]
 
     def design(self, problem: Problem, hardware: Hardware, config: Config) -> Design | Declined:
@@ -90,13 +96,16 @@ class KernelAlgorithm(Algorithm):
         return self.filter_gradient if problem.direction == "backward_filter" else self.convolution
 
     def _refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
-        if hardware.capability < _OLDEST_CAPABILITY:
-            return Declined(
-                f"needs compute capability {_OLDEST_CAPABILITY}, got {hardware.capability}"
-            )
-        if problem.dtype == torch.float64:
-            return Declined("needs float16, bfloat16 or float32, got float64")
-        return self.objection(problem) or _too_large(problem)
+        return self.objection(problem) or beyond_kernels(problem, hardware)
+
+
+def beyond_kernels(problem: Problem, hardware: Hardware) -> Declined | None:
+    """What none of convtune's kernels can do."""
+    if hardware.capability < _OLDEST_CAPABILITY:
+        return Declined(f"needs compute capability {_OLDEST_CAPABILITY}, got {hardware.capability}")
+    if problem.dtype == torch.float64:
+        return Declined("needs float16, bfloat16 or float32, got float64")
+    return _too_large(problem)
 
 
 def _not_on_a_gpu(problem: Problem) -> Declined | None:

@@ -289,6 +289,7 @@ class _FilterGradient(_Banded, BoxedGradient):
 
 class Banded(KernelAlgorithm):
     name = "depthwise_banded"
+    optimism = 0.55
     convolution = _Convolution
     filter_gradient = _FilterGradient
 

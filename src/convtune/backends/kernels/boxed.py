@@ -42,14 +42,16 @@ class Boxed(Design):
         channels = self.result.channels
         return ceil_div(self.result.view.size.channel, channels.bundles * channels.width)
 
-    def with_boxes(self, rounds: int, computing: Work) -> Work:
-        """A block's work, from that of computing on one tile."""
-        parts = (self.source.work(self.threads), self.result.work(self.threads), computing)
+    def with_boxes(self, rounds: int, computing: Work, results: int | None = None) -> Work:
+        """A block's work, from that of computing on one box. Each round moves a result's box too,
+        unless `results` says how many there are."""
+        source, result = self.source.work(self.threads), self.result.work(self.threads)
+        parts = ((rounds, source), (results or rounds, result), (rounds, computing))
         return Work(
-            instructions=rounds * sum(part.instructions for part in parts) + 3 * self.threads,
-            cache_cycles=rounds * sum(part.cache_cycles for part in parts),
-            memory_bytes=rounds * sum(part.memory_bytes for part in parts),
-            waits=rounds * (parts[0].waits + computing.waits) + 1,
+            instructions=sum(n * part.instructions for n, part in parts) + 3 * self.threads,
+            cache_cycles=sum(n * part.cache_cycles for n, part in parts),
+            memory_bytes=sum(n * part.memory_bytes for n, part in parts),
+            waits=rounds * (source.waits + computing.waits) + 1,
             tensor_products=rounds * computing.tensor_products,
         )
 

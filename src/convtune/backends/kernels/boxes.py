@@ -71,16 +71,25 @@ class Box:
     def slots(self) -> int:
         return self.channels.bundles * self.channels.padded
 
-    @property
-    def transposes(self) -> bool:
-        return self.channels_innermost != self.geometry.channels_last
-
     @cached_property
-    def vector(self) -> int:
-        if not self.geometry.channels_last:
-            return self.run
+    def channel_run(self) -> int:
         contiguous = self.channels.width if self.channels_innermost else self.slots
         return math.gcd(self.view.vector, self.view.size.channel, contiguous)
+
+    @property
+    def by_channels(self) -> bool:
+        """Whether vectors run along the channels. Odd counts are better gathered."""
+        return self.geometry.channels_last and not (
+            self.channels_innermost and self.channel_run == 1
+        )
+
+    @property
+    def transposes(self) -> bool:
+        return self.channels_innermost != self.by_channels
+
+    @property
+    def vector(self) -> int:
+        return self.channel_run if self.by_channels else self.run
 
     @property
     def lines(self) -> int:
@@ -160,7 +169,8 @@ class Box:
             "PADDED": self.channels.padded,
             "RAGGED": self.view.size.channel % (self.channels.bundles * self.channels.width) != 0,
             "SLOT_BYTES": self.steps[4],
-            "CHANNELS_LAST": self.geometry.channels_last,
+            "CHANNELS_LAST": self.by_channels,
+            "COLUMNS_TOUCH": not self.geometry.channels_last,
             "TRANSPOSES": self.transposes,
             "VECTOR": self.vector,
             "LINES": self.lines,

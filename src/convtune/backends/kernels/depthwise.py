@@ -334,6 +334,7 @@ class _FilterGradient(_Tiled, SplitDesign):
 
 class Depthwise(KernelAlgorithm):
     name = "depthwise"
+    optimism = 0.4
     convolution = _Convolution
     filter_gradient = _FilterGradient
 

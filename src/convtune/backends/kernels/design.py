@@ -147,10 +147,14 @@ class SplitDesign(Design):
     def schedule(self) -> Schedule:
         if self.splits == 1:
             return super().schedule()
-        threads = 32 * min(ceil_div(self.splits, 8), 32)
-        arguments = {"gradients": self.gradients(), "splits": self.splits}
-        blocks, dtype = ceil_div(self._count, 32), self.problem.dtype
-        adding = Launch(
-            "sum_splits.cu", dtype, self.sum_constants(), blocks, threads, 4 * threads, arguments
-        )
+        adding = sum_splits(self.problem, self.gradients(), self.splits)
         return Schedule([self.launch(), adding], self._part_bytes)
+
+
+def sum_splits(problem: Problem, gradients: Fields, splits: int) -> Launch:
+    threads, blocks = 32 * min(ceil_div(splits, 8), 32), ceil_div(gradients["count"], 32)
+    arguments = {"gradients": gradients, "splits": splits}
+    constants = {"IS_SPLIT": True}
+    return Launch(
+        "sum_splits.cu", problem.dtype, constants, blocks, threads, 4 * threads, arguments
+    )

@@ -19,7 +19,7 @@ NULL = Offset(Slot.CONSTANT, 0)
 
 # A number, a table of numbers, or a mapping, which becomes a struct of such constants.
 Constants = Mapping[str, Any]
-# An int, an address, or a mapping, which stands for a struct of such fields.
+# An int, an address, or a mapping or list, which stands for a struct or array of such fields.
 Fields = Mapping[str, Any]
 
 
@@ -90,7 +90,8 @@ def tiling(images: int, depths: int, rows: int, columns: int, channels: int = 1)
 @functools.cache
 def fingerprint() -> str:
     """Of everything that decides what a configuration means."""
-    files = sorted([*_SOURCES.iterdir(), *_SOURCES.parent.glob("*.py")])
+    folders = (_SOURCES, _SOURCES.parent, _SOURCES.parent.with_name("forms"))
+    files = sorted(file for folder in folders for file in folder.iterdir())
     return hashlib.sha256(b"".join(f.read_bytes() for f in files if f.is_file())).hexdigest()[:16]
 
 
@@ -112,9 +113,15 @@ def _declarations(constants: Constants, prefix: str = "") -> Iterator[str]:
             yield f"{prefix}constexpr {kind} {name} = {int(value)};"
 
 
+def _members(value: Any) -> dict[str, Any]:
+    if isinstance(value, list):
+        return {f"[{index}]": inner for index, inner in enumerate(value)}
+    return {f".{key}": inner for key, inner in value.items()} if isinstance(value, Mapping) else {}
+
+
 def _alignment(value: Any) -> int:
-    if isinstance(value, Mapping):
-        return max(map(_alignment, value.values()))
+    if members := _members(value):
+        return max(map(_alignment, members.values()))
     return 8 if isinstance(value, Slot | Offset) else 4
 
 
@@ -122,11 +129,11 @@ def _lay_out(value: Any, name: str, offset: int, fields: list[Any]) -> int:
     """Returns the offset behind the value."""
     alignment = _alignment(value)
     offset = _rounded_up(offset, alignment)
-    if not isinstance(value, Mapping):
+    if not (members := _members(value)):
         fields.append((name, offset, Offset(value, 0) if isinstance(value, Slot) else value))
         return offset + alignment
-    for key, inner in value.items():
-        offset = _lay_out(inner, f"{name}.{key}".lstrip("."), offset, fields)
+    for key, inner in members.items():
+        offset = _lay_out(inner, f"{name}{key}".lstrip("."), offset, fields)
     return _rounded_up(offset, alignment)
 
 

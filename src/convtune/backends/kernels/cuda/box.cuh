@@ -8,6 +8,8 @@
 // One piece is LINES vectors of VECTOR elements, each contiguous in global memory. If the box has
 // the other layout, the thread transposes the piece in its registers.
 
+#include "transpose.cuh"
+
 template <class Box>
 struct Piece {
   static constexpr int CHANNELS = Box::CHANNELS_LAST ? Box::VECTOR : Box::LINES;
@@ -51,8 +53,8 @@ struct Piece {
       const int own_column = column + (Box::CHANNELS_LAST ? line : 0);
       exists[line] = is_inside & is_channel &
                      locate<typename Box::Columns>(at.column, tile.column, own_column, view.size.column);
-      const int offset = Box::CHANNELS_LAST ? at.column * view.step.column
-                                            : at.column + channel * view.step.channel;
+      const int column_step = Box::COLUMNS_TOUCH ? 1 : view.step.column;
+      const int offset = at.column * column_step + channel * view.step.channel;
       address[line] = const_cast<Element*>(start) + offset;
     }
   }
@@ -64,21 +66,6 @@ struct Piece {
     return spread % Axis::GAP == 0 && within(place, size);
   }
 };
-
-template <int ROWS, int COLUMNS>
-INLINE Vector<ROWS> column_of(const Vector<COLUMNS> (&rows)[ROWS], int column) {
-  Vector<ROWS> result;
-#pragma unroll
-  for (int i = 0; i < (Vector<ROWS>::BYTES + 3) / 4; ++i) {
-    if constexpr (IS_FLOAT32) {
-      result.words[i] = rows[i].words[column];
-    } else {
-      const unsigned high = ROWS > 1 ? rows[(2 * i + 1) % ROWS].words[column / 2] : 0;
-      result.words[i] = __byte_perm(rows[2 * i].words[column / 2], high, column % 2 ? 0x7632 : 0x5410);
-    }
-  }
-  return result;
-}
 
 // Zeros where the box lies outside the tensor. Complete after finish_copies() and a barrier.
 template <class Box>

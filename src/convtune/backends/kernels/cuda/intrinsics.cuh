@@ -14,6 +14,13 @@ INLINE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
 }
 
+// Hides how a pointer came about, so that constant offsets from it stay in the instructions.
+template <class T>
+INLINE const T* as_base(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // Zeros unless `wanted`, and then the address is not touched. No branch, so loads can be hoisted.
 template <int BYTES>
 INLINE void load_global(unsigned* words, const void* address, bool wanted) {

@@ -1,4 +1,4 @@
-// Adds up the parts of a filter gradient, always in the same order, and rounds once.
+// Adds up the parts of a split sum, always in the same order, and rounds once.
 //
 // Layout: a block owns 32 neighbouring gradients, and its warps share the splits between them.
 // Bound: latency; the parts are still in the L2 cache.

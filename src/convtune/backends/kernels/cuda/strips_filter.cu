@@ -1,10 +1,11 @@
-// Narrow groups on tensor cores: the filter's gradient, and the bias's in the same pass.
+// The filter's gradient on tensor cores, and the bias's in the same pass: grouped and dense.
 //
 //   dw[k, tap, c] = sum over points of x[joined(point, tap), c] * dy[point, k]
 //
 // Layout: a block walks over tiles, and holds the boxes of x and dy with channels innermost. A warp
 // keeps 2 x PAIRS octets (8 channels of x at one tap) against all of a bundle's channels of dy.
 // SHARES warps divide a bundle's octets, and a long filter is divided among PORTIONS blocks too.
+// In a dense problem the bundles SHARE_SOURCE, and blocks differ in their slab of x as well.
 //
 // Bound: memory bandwidth, with shared memory's close behind.
 
@@ -18,6 +19,8 @@ struct Arguments {
   Tiling tiling;
   Divisor slabs;
   int splits;
+  Divisor source_slabs, group_filters;
+  int group_channels;
 };
 
 constexpr int BUNDLES = Result::SLOTS / Result::PADDED;
@@ -28,9 +31,11 @@ constexpr int STEPS = (POINTS + POINTS_A_STEP - 1) / POINTS_A_STEP;
 KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
   int split = blockIdx.x;
   const int portion = split_off<PORTIONS>(split), slab = split_off(split, args.slabs);
+  const int source_slab = SHARE_SOURCE ? split_off(split, args.source_slabs) : slab;
   const int lane = lane_index(), bundle = warp_index() / SHARES;
   const int first_octet = (portion * SHARES + warp_index() % SHARES) * 2 * PAIRS;
-  const bool sums_bias = HAS_BIAS && first_octet == 0;
+  const bool sums_bias = HAS_BIAS && first_octet == 0 && (!SHARE_SOURCE || source_slab == 0);
+  const int source_bundle = SHARE_SOURCE ? 0 : bundle;
 
   char* source = shared_memory();
   char* gradient = source + Source::BYTES;
@@ -43,16 +48,17 @@ KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
   for (int i = 0; i < 2 * PAIRS; ++i) {
     const int octet = min(first_octet + i, TAPS * OCTETS_A_TAP - 1);
     offsets[i / 2][i % 2] = TAP_OFFSET[octet / OCTETS_A_TAP] +
-                            (bundle * Source::PADDED + octet % OCTETS_A_TAP * 8) * ELEMENT_BYTES;
+                            (source_bundle * Source::PADDED + octet % OCTETS_A_TAP * 8) * ELEMENT_BYTES;
   }
 
   float sums[PAIRS][OCTETS][4] = {}, bias_sums[OCTETS][4] = {};
 #pragma unroll 1
   for (int index = split; index < args.tiling.count; index += args.splits) {
     Place tile = args.tiling[index];
-    tile.channel = slab;
     __syncthreads();
+    tile.channel = source_slab;
     load_box<Source>(source, args.source, tile);
+    tile.channel = slab;
     load_box<Result>(gradient, args.result, tile);
     finish_copies();
     __syncthreads();
@@ -82,19 +88,22 @@ KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
     }
   }
 
-  constexpr int GROUP_CHANNELS = Source::WIDTH / BUNDLED, GROUP_FILTERS = Result::WIDTH / BUNDLED;
+  const int first_channel = (source_slab * (Source::SLOTS / Source::PADDED) + source_bundle) * Source::WIDTH;
 #pragma unroll
   for (int column = 0; column < 2 * OCTETS; ++column) {
     const int filter = column / 2 * 8 + lane % 4 * 2 + column % 2;
-    if (filter >= Result::WIDTH) continue;
     const int k = (slab * BUNDLES + bundle) * Result::WIDTH + filter;
+    if (filter >= Result::WIDTH || k >= args.result.size.channel) continue;
+    int group = k;
+    split_off(group, args.group_filters);
 #pragma unroll
     for (int i = 0; i < 2 * PAIRS; ++i) {
       const int tap = (first_octet + i) / OCTETS_A_TAP;
-      const int c = (first_octet + i) % OCTETS_A_TAP * 8 + lane / 4 - filter / GROUP_FILTERS * GROUP_CHANNELS;
-      if (tap >= TAPS || !within(c, GROUP_CHANNELS)) continue;
+      const int slot = (first_octet + i) % OCTETS_A_TAP * 8 + lane / 4;
+      const int c = first_channel + slot - group * args.group_channels;
+      if (tap >= TAPS || slot >= Source::WIDTH || !within(c, args.group_channels)) continue;
       const float sum = sums[i / 2][column / 2][i % 2 * 2 + column % 2];
-      args.gradients.put(split, (k * TAPS + tap) * GROUP_CHANNELS + c, sum);
+      args.gradients.put(split, (k * TAPS + tap) * args.group_channels + c, sum);
     }
     if (sums_bias && lane < 4) {
       args.gradients.put(split, args.gradients.filter_count + k, bias_sums[column / 2][column % 2]);

@@ -1,0 +1,199 @@
+"""What every form shares: its inner problem's winner, wrapped in copies and timed whole."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+
+from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, finish_bias
+from convtune.backends.forms.copying import Copy
+from convtune.backends.forms.nesting import inner_plan, nesting_objection
+from convtune.backends.forms.views import View
+from convtune.backends.kernels import launches, loading
+from convtune.backends.kernels.algorithm import beyond_kernels
+from convtune.backends.program_plan import ProgramPlan
+from convtune.decision import Config
+from convtune.hardware import hardware_of
+from convtune.launch import driver
+from convtune.launch.program import Call, Offset, Slot, relocated
+from convtune.layouts import MAX_ALIGNMENT, dense_strides
+from convtune.problem import Problem
+
+_SLOTS = (Slot.A, Slot.B, Slot.OUT)
+_BUFFER_ALIGNMENT = 512  # That of PyTorch's allocator, which libraries are used to.
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """`views` are those of the inner problem's a, b and out."""
+
+    outer: Problem
+    unaligned_inner: Problem
+    views: tuple[View, View, View]
+
+    @classmethod
+    def of(
+        cls, problem: Problem, input: View, weight: View, output: View, **window: object
+    ) -> "Rewrite":
+        """From views of the forward tensors. The inner problem is channels-last."""
+        inner = problem.replace(
+            input=input.shape, weight=weight.shape, layout="channels_last", bias=False, **window
+        )
+        views = {
+            "forward": (input, weight, output),
+            "backward_input": (output, weight, input),
+            "backward_filter": (input, output, weight),
+        }
+        return cls(problem, inner, views[problem.direction])
+
+    @cached_property
+    def copied(self) -> list[bool]:
+        layouts = self.outer.layout, self.unaligned_inner.layout
+        return [not view.is_identity(*layouts) for view in self.views]
+
+    @cached_property
+    def inner(self) -> Problem:
+        given = zip(self.copied, self.outer.alignment, strict=False)
+        alignment = [MAX_ALIGNMENT if copied else own for copied, own in given]
+        return self.unaligned_inner.replace(alignment=alignment)
+
+    @cached_property
+    def buffer_bytes(self) -> list[int]:
+        sizes = (math.prod(view.shape) * self.outer.dtype.itemsize for view in self.views)
+        padded = (-(-size // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT for size in sizes)
+        return [size * copied for size, copied in zip(padded, self.copied, strict=True)]
+
+    @property
+    def adds_bias(self) -> bool:
+        writes_all = self.copied[2] and self.views[2].covers
+        return self.outer.bias and writes_all and self.outer.direction != "backward_filter"
+
+    def copies(self) -> list[Copy | None]:
+        """For a, b and out. Their buffers lie side by side at the start of the workspace."""
+        alignments = (*self.outer.alignment, MAX_ALIGNMENT)
+        return [
+            Copy(
+                self.outer,
+                self.views[i],
+                self.inner.layout,
+                Offset(Slot.WORKSPACE, sum(self.buffer_bytes[:i])),
+                _SLOTS[i],
+                alignments[i],
+                self.adds_bias and i == 2,
+            )
+            if self.copied[i]
+            else None
+            for i in range(3)
+        ]
+
+    def fastest_possible(self) -> float:
+        hardware, problem = hardware_of(self.outer.device), self.outer
+        own = (math.prod(shape) * problem.dtype.itemsize for shape in problem.shapes)
+        moved = sum(
+            min(size, buffer) + buffer for size, buffer in zip(own, self.buffer_bytes, strict=True)
+        )
+        copying = moved / hardware.bandwidth + sum(self.copied) * hardware.launch_seconds / 2
+        # Nothing runs groups near the floor. On a CPU, nothing gets near it at all.
+        seconds = copying + hardware.floor(self.inner) * (1.15 if self.inner.groups == 1 else 2.5)
+        return seconds if problem.device.type == "cuda" else 4 * seconds + 3e-4
+
+
+class Form(Algorithm):
+    nests = True
+    deepest: ClassVar[int] = 0  # The most forms that may already be around it.
+
+    def __init__(self) -> None:
+        self.version = launches.fingerprint()
+
+    @abstractmethod
+    def options(self, problem: Problem) -> Sequence[Config] | Declined: ...
+
+    @abstractmethod
+    def rewrite(self, problem: Problem, config: Config) -> Rewrite: ...
+
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        return nesting_objection(limits, self.deepest) or self.options(problem)
+
+    def fastest_possible(self, problem: Problem) -> float:
+        if isinstance(options := self.options(problem), Declined):
+            return 0.0
+        return min(self.rewrite(problem, config).fastest_possible() for config in options)
+
+    def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
+        if isinstance(options := self.configs(problem, limits), Declined):
+            return options
+        if config not in options:
+            return Declined(f"the configuration must be one of {options}, got {dict(config)}")
+        rewrite = self.rewrite(problem, options[options.index(config)])
+        solved = inner_plan(rewrite.inner, limits, sum(rewrite.buffer_bytes))
+        if isinstance(solved, Declined):
+            return solved
+        inner = solved.plan
+        plan: Plan
+        hardware = hardware_of(problem.device)
+        can_copy = not any(beyond_kernels(each, hardware) for each in (problem, rewrite.inner))
+        if isinstance(inner, ProgramPlan) and can_copy:
+            plan = _compose(rewrite, inner, limits)
+        else:
+            plan = _TensorForm(rewrite, inner)
+        plan.inner = solved.chain
+        return plan
+
+
+def _compose(rewrite: Rewrite, inner: ProgramPlan, limits: Limits) -> ProgramPlan:
+    problem, copies, own_bytes = rewrite.outer, rewrite.copies(), sum(rewrite.buffer_bytes)
+
+    def calls_for(copy: Copy | None) -> list[Call]:
+        return [loading.call(copy.launch(), problem.device, limits.kernel_dir)] if copy else []
+
+    with ThreadPoolExecutor(len(copies)) as pool:
+        first, second, last = pool.map(calls_for, copies)
+    if not rewrite.views[2].covers:
+        last.insert(
+            0, driver.zero_call(Slot.OUT, math.prod(problem.shapes[2]) * problem.dtype.itemsize)
+        )
+    places = {copy.outer: copy.inner for copy in copies if copy}
+    middle = relocated(inner.calls, places | {Slot.WORKSPACE: Offset(Slot.WORKSPACE, own_bytes)})
+    calls, workspace = [*first, *second, *middle, *last], own_bytes + inner.workspace_bytes
+    return ProgramPlan(problem, calls, workspace, rewrite.adds_bias, owns=inner)
+
+
+class _TensorForm(Plan):
+    """The same in tensor operations: on a CPU, and around a winner that needs Python."""
+
+    def __init__(self, rewrite: Rewrite, inner: Plan) -> None:
+        self._rewrite = rewrite
+        self._inner = inner
+        if rewrite.outer.device.type == "cpu":
+            pairs = zip(rewrite.views, rewrite.copied, strict=True)
+            temporaries = max(
+                (view.temporary_elements() for view, copied in pairs if copied), default=0
+            )
+            own = sum(rewrite.buffer_bytes) + temporaries * rewrite.outer.dtype.itemsize
+            self.workspace_bytes = own + (inner.workspace_bytes or 0)
+
+    def run(self, operands: Operands) -> Operands:
+        rewrite, inner = self._rewrite, self._rewrite.inner
+
+        def inside(index: int) -> torch.Tensor:
+            tensor, view = (operands.a, operands.b, operands.out)[index], rewrite.views[index]
+            if not rewrite.copied[index]:
+                return tensor.as_strided(view.shape, dense_strides(view.shape, inner.layout))
+            buffer = inner.empty(view.shape)
+            if index < 2:
+                view.gather(tensor, buffer, inner.layout)
+            return buffer
+
+        given = Operands(inside(0), inside(1), inside(2))
+        result = self._inner.run(given).out
+        if rewrite.copied[2]:
+            rewrite.views[2].scatter(result, operands.out, inner.layout)
+        elif result is not given.out:
+            given.out.copy_(result)
+        finish_bias(rewrite.outer, operands)
+        return operands

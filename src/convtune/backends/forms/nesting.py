@@ -1,0 +1,31 @@
+"""Getting the plan for a problem that lies inside another."""
+
+from dataclasses import replace
+
+from convtune.backends.base import Declined, Limits, Solved
+from convtune.backends.pytorch import PyTorch
+from convtune.problem import Problem
+
+
+def nesting_objection(limits: Limits, deepest: int) -> Declined | None:
+    if limits.effort == "quick":
+        return Declined("forms are not tried at quick effort")
+    if limits.nesting > deepest:
+        return Declined(f"may lie inside at most {deepest} other forms, got {limits.nesting}")
+    return None
+
+
+def inner_plan(problem: Problem, limits: Limits, own_bytes: int) -> Solved | Declined:
+    """The winner within the workspace that is left. With no tuner at hand, PyTorch's choice."""
+    if own_bytes > limits.workspace_bytes:
+        return Declined(
+            f"needs {own_bytes} bytes of workspace for its copies, "
+            f"and the limit is {limits.workspace_bytes}"
+        )
+    left = replace(
+        limits, workspace_bytes=limits.workspace_bytes - own_bytes, nesting=limits.nesting + 1
+    )
+    if limits.solve is not None:
+        return limits.solve(problem, left)
+    plan = PyTorch().prepare(problem, {}, left)
+    return plan if isinstance(plan, Declined) else Solved(plan, PyTorch.name)

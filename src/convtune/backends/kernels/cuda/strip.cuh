@@ -1,0 +1,87 @@
+// A warp's part of an implicit matrix product: STRIP x 16 points by one bundle of result channels.
+//
+//   result[point, k] = bias[k] + sum over tap, c of source[joined(point, tap), c] * w[k, c, tap]
+//
+// The source's box has channels innermost whatever the tensor's layout, and every tap reads it at
+// the byte offset CHUNK_OFFSET. A strided backward pass has one phase for each remainder of the
+// stride, each with its own taps. The filter comes through the L1 cache, from strip_weights.cu.
+//
+// In a grouped problem each bundle has its own source channels. In a dense one they SHARE_SOURCE.
+
+constexpr int BUNDLES = Result::SLOTS / Result::PADDED;
+constexpr int OCTETS = Result::PADDED / 8;
+constexpr int STRIPS = (POINTS + 16 * STRIP - 1) / (16 * STRIP);
+constexpr int BUNDLE_WORDS = STEPS * OCTETS * 64;
+
+struct Strip {
+  int bundle, first_point;
+  const char* rows[STRIP];
+  float bias[2 * OCTETS];
+  float sums[STRIP][OCTETS][4];
+
+  INLINE Strip(int task, const char* source, const Element* biases, int slab, int channels)
+      : bundle(task / STRIPS), first_point(task % STRIPS * STRIP * 16) {
+    const int own = SHARE_SOURCE ? 0 : bundle * Source::PADDED * ELEMENT_BYTES;
+#pragma unroll
+    for (int m = 0; m < STRIP; ++m) {
+      const int point = min(first_point + 16 * m + lane_index() % 16, POINTS - 1);
+      rows[m] = source + offset_of_point<Source>(point) + own;
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS; ++i) {
+      const int within_bundle = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
+      const int k = (slab * BUNDLES + bundle) * Result::WIDTH + within_bundle;
+      bias[i] = load_float(biases + k, biases != nullptr && within_bundle < Result::WIDTH && k < channels);
+    }
+  }
+
+  INLINE void start() {
+#pragma unroll
+    for (int i = 0; i < STRIP * OCTETS * 4; ++i) {
+      sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] = bias[i / 4 % OCTETS * 2 + i % 2];
+    }
+  }
+
+  INLINE void add(int phase, const unsigned* fragments) {
+    const int lane = lane_index();
+    const unsigned* own = as_base(fragments + 2 * lane);
+#pragma unroll UNROLLED_STEPS
+    for (int step = PHASE_START[phase]; step < PHASE_START[phase + 1]; ++step) {
+      unsigned filter[OCTETS][2];
+#pragma unroll
+      for (int n = 0; n < OCTETS; ++n) {
+        load_global<8>(filter[n], own + (step * OCTETS + n) * 64, true);
+      }
+      const int offset = lane < 16 ? CHUNK_OFFSET[2 * step] : CHUNK_OFFSET[2 * step + 1];
+#pragma unroll
+      for (int m = 0; m < STRIP; ++m) {
+        unsigned points[4];
+        load_rows(points, rows[m] + offset);
+#pragma unroll
+        for (int n = 0; n < OCTETS; ++n) multiply(sums[m][n], points, filter[n]);
+      }
+    }
+  }
+
+  // Calls visit(point, slot, two sums) for each of this lane's pairs of channels.
+  template <class Visit>
+  INLINE void for_each_pair(Visit visit) const {
+#pragma unroll
+    for (int half = 0; half < 2 * STRIP; ++half) {
+      const int point = first_point + 8 * half + lane_index() / 4;
+      if (point >= POINTS) continue;
+#pragma unroll
+      for (int n = 0; n < OCTETS; ++n) {
+        const int slot = bundle * Result::PADDED + 8 * n + lane_index() % 4 * 2;
+        visit(point, slot, sums[half / 2][n] + half % 2 * 2);
+      }
+    }
+  }
+
+  INLINE void store(int phase, char* result) const {
+    for_each_pair([&](int point, int slot, const float* pair) {
+      const int offset = offset_of_point<Result>(point) + PHASE_OFFSET[phase] + slot * ELEMENT_BYTES;
+      Vector<2>::of(pair).store(result + offset);
+    });
+  }
+};

@@ -1,0 +1,46 @@
+// Forward and backward-input on tensor cores, where one box holds all the channels of a sum:
+// narrow groups, thin layers, and dense layers of few channels. The maths is in strip.cuh.
+//
+// Layout: a block loads its box of the source once, for all taps. Its warps take strips in turn,
+// and results leave through a second box.
+//
+// Bound: memory bandwidth, with shared memory's close behind.
+
+#include "box.cuh"
+#include "fragments.cuh"
+#include "strip.cuh"
+
+struct Arguments {
+  View source, result;
+  const unsigned* fragments;
+  const Element* bias;
+  Tiling tiling;
+  Divisor slabs;
+};
+
+KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
+  int index = blockIdx.x;
+  const int slab = split_off(index, args.slabs);
+  Place tile = args.tiling[index];
+
+  char* source = shared_memory();
+  char* result = source + Source::BYTES;
+  tile.channel = SHARE_SOURCE ? 0 : slab;
+  load_box<Source>(source, args.source, tile);
+  finish_copies();
+  __syncthreads();
+
+#pragma unroll 1
+  for (int task = warp_index(); task < BUNDLES * STRIPS; task += WARPS) {
+    Strip strip(task, source, args.bias, slab, args.result.size.channel);
+#pragma unroll
+    for (int phase = 0; phase < PHASES; ++phase) {
+      strip.start();
+      strip.add(phase, args.fragments + (slab * BUNDLES + strip.bundle) * BUNDLE_WORDS);
+      strip.store(phase, result);
+    }
+  }
+  __syncthreads();
+  tile.channel = slab;
+  store_box<Result>(result, args.result, tile);
+}

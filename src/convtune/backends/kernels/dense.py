@@ -1,0 +1,209 @@
+"""Layers of one group on tensor cores: the strip kernels, with every bundle on the same source.
+
+A configuration's "sources" is the channels in one box of the source, and "results" those in one
+bundle of the result.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from convtune.backends.base import Declined
+from convtune.backends.kernels.algorithm import KernelAlgorithm
+from convtune.backends.kernels.boxes import Channels
+from convtune.backends.kernels.cost import Footprint, Work
+from convtune.backends.kernels.design import sum_splits
+from convtune.backends.kernels.geometry import Geometry, ceil_div, even_tile, round_up
+from convtune.backends.kernels.launches import Constants, Fields, Schedule, divisor
+from convtune.backends.kernels.strips import (
+    StripConvolution,
+    StripGradient,
+    Strips,
+    not_for_strips,
+    tile_configs,
+)
+from convtune.decision import Config
+from convtune.launch.program import Offset, Slot
+from convtune.problem import Problem
+
+_THIN = 8
+_MOST_SOURCES = 512  # In one box.
+_MOST_PART_BYTES = 1 << 26
+
+
+def _widths(count: int, options: tuple[int, ...]) -> list[int]:
+    return sorted({min(even_tile(count, most, 8), count) for most in options})
+
+
+def _result_slabs(geometry: Geometry, most_channels: int) -> Iterator[Config]:
+    count = geometry.result.size.channel
+    for width in _widths(count, (32, 64)):
+        for bundles in sorted({even_tile(ceil_div(count, width), most) for most in (1, 2, 4, 8)}):
+            if bundles * width <= most_channels:
+                yield {"results": width, "bundles": bundles}
+
+
+class _Dense(Strips):
+    shares_source = True
+
+    @functools.cached_property
+    def channels(self) -> tuple[Channels, Channels]:
+        sources, results = self.config["sources"], self.config["results"]
+        source = Channels(1, sources, round_up(sources, 8))
+        return source, Channels(self.config["bundles"], results, round_up(results, 8))
+
+
+class _Convolution(_Dense, StripConvolution):
+    """With one box for all source channels, strips.cu; with more, strips_in_passes.cu."""
+
+    depths = (2, 0, 4)
+
+    @classmethod
+    def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
+        count = geometry.source.size.channel
+        has_phases = any(slide.divisor > 1 for slide in geometry.slides)
+        passes = (
+            [] if has_phases else _widths(count, (16, 32, 64) if geometry.taps > 2 else (64, 128))
+        )
+        widths = sorted({*passes, *([count] if count <= _MOST_SOURCES else [])})
+        tiles = tile_configs(problem, geometry, (64, 128, 256, 512))
+        for tile, slab, sources, strip in itertools.product(
+            tiles, _result_slabs(geometry, 256), widths, (2, 4)
+        ):
+            points = math.prod(tile.values())
+            strip = min(strip, ceil_div(points, 16))
+            tasks = slab["bundles"] * ceil_div(points, 16 * strip)
+            for warps in (4, 8) if sources == count else [tasks] if tasks <= 16 else []:
+                yield {**tile, **slab, "sources": sources, "strip": strip, "warps": warps}
+
+    @property
+    def file(self) -> str:  # type: ignore[override]
+        return "strips_in_passes.cu" if self.source_slabs > 1 else "strips.cu"
+
+    def is_feasible(self) -> bool:
+        return (
+            self.source_slabs == 1 or self.tasks == self.config["warps"]
+        ) and super().is_feasible()
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        if self.source_slabs == 1:
+            return super().footprint
+        registers = self.registers + 24 * self.source.transposes
+        return Footprint(32 * self.tasks, registers, max(self.source.bytes, self.result.bytes))
+
+    @property
+    def results(self) -> int:
+        return math.prod(self.problem.shapes[2])
+
+    @functools.cached_property
+    def splits(self) -> int:
+        """As many as fill depth / 2 of the GPU's room."""
+        room = self.hardware.processors * self.footprint.min_blocks(self.hardware)
+        wanted = self.config["depth"] * room // 2 // (self.tiles * self.slabs)
+        splits = max(min(wanted, self.source_slabs, _MOST_PART_BYTES // (4 * self.results)), 1)
+        return ceil_div(self.source_slabs, ceil_div(self.source_slabs, splits))
+
+    @property
+    def blocks(self) -> int:
+        return self.tiles * self.slabs * self.splits
+
+    def work(self) -> Work:
+        passes = ceil_div(self.source_slabs, self.splits)
+        return self.with_boxes(passes, self.computing(), results=1)
+
+    def estimate(self) -> float:
+        moved = self.filter_bytes * 4 + (8 * self.splits * self.results if self.splits > 1 else 0)
+        launches = 1 + (self.splits > 1)
+        return (
+            super().estimate()
+            + moved / self.hardware.bandwidth
+            + launches * self.hardware.launch_seconds
+        )
+
+    def constants(self) -> Constants:
+        return {**super().constants(), "IS_SPLIT": self.splits > 1}
+
+    def parts(self) -> Fields:
+        one = divisor(1)
+        addresses = {
+            "filter": Slot.OUT,
+            "bias": Slot.OUT,
+            "parts": Offset(Slot.WORKSPACE, self.filter_bytes),
+        }
+        return addresses | {
+            "filter_count": self.results,
+            "count": self.results,
+            "channels": one,
+            "taps": one,
+        }
+
+    def arguments(self) -> Fields:
+        if self.source_slabs == 1:
+            return super().arguments()
+        operands = {
+            **self.views(),
+            "fragments": Slot.WORKSPACE,
+            "bias": self.bias,
+            "parts": self.parts(),
+        }
+        return {
+            **operands,
+            **self.walk(),
+            "splits": divisor(self.splits),
+            "passes": self.source_slabs,
+        }
+
+    def schedule(self) -> Schedule:
+        unsplit = super().schedule()
+        if self.splits == 1:
+            return unsplit
+        adding = sum_splits(self.problem, self.parts(), self.splits)
+        return Schedule(
+            [*unsplit.launches, adding], self.filter_bytes + 4 * self.splits * self.results
+        )
+
+
+class _FilterGradient(_Dense, StripGradient):
+    @classmethod
+    def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
+        options = (16, 32, 64) if geometry.taps > 2 else (32, 64, 128)
+        for tile, slab, sources, shares in itertools.product(
+            tile_configs(problem, geometry, (64, 128, 256, 512)),
+            _result_slabs(geometry, 128),
+            _widths(geometry.source.size.channel, options),
+            (1, 2, 3, 4, 6, 9),
+        ):
+            if slab["bundles"] * shares <= 12:
+                yield {**tile, **slab, "sources": sources, "shares": shares}
+
+
+class ImplicitGemm(KernelAlgorithm):
+    name = "implicit_gemm"
+    optimism = 0.75
+    convolution = _Convolution
+    filter_gradient = _FilterGradient
+
+    def objection(self, problem: Problem) -> Declined | None:
+        if problem.groups != 1 or min(problem.weight[:2]) < _THIN:
+            return Declined(
+                f"needs one group of at least {_THIN} channels in and out, "
+                f"got groups={problem.groups} and weight={problem.weight}"
+            )
+        return not_for_strips(problem)
+
+
+class Thin(ImplicitGemm):
+    """The thin side is padded to 8 channels in shared memory only, where it costs no traffic."""
+
+    name = "thin"
+    optimism = 0.5
+
+    def objection(self, problem: Problem) -> Declined | None:
+        if problem.groups != 1 or min(problem.weight[:2]) >= _THIN:
+            return Declined(
+                f"needs one group of under {_THIN} channels in or out, "
+                f"got groups={problem.groups} and weight={problem.weight}"
+            )
+        return not_for_strips(problem)

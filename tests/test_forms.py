@@ -1,0 +1,174 @@
+"""Forms: their copy kernel in the emulator, their nesting, and their chains."""
+
+import random
+
+import emulator
+import pytest
+import torch
+from support import assert_exact_enough, exact, favouring, random_problem
+
+import convtune
+from convtune import Problem
+from convtune.backends import registry
+from convtune.backends.base import Declined, Limits, Operands
+from convtune.backends.forms.channels import ChannelsLast
+from convtune.backends.forms.form import Form
+from convtune.backends.forms.space import SpaceToDepth
+from convtune.backends.forms.split import Split
+from convtune.backends.kernels.launches import Schedule
+from convtune.backends.pytorch import stock_plan
+from convtune.launch import nvrtc
+from convtune.launch.program import Call, Offset, Pointer, Result, Slot, relocated
+from convtune.problem import DIRECTIONS
+from convtune.runtime import decisions
+from convtune.settings import Settings
+from convtune.tuning.case import Case
+
+FORMS = [algorithm for algorithm in registry.BUILT_IN if isinstance(algorithm, Form)]
+each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
+
+
+def rewrites(form, count, device="cpu"):
+    """Half have even sizes, which let the copies use wide vectors."""
+    rng, found = random.Random(form.name), []
+    while len(found) < count:
+        problem = random_problem(rng, device, dtype=rng.choice(["bfloat16", "float32"]), tf32=True)
+        if rng.random() < 0.5:
+            sizes = [-(-size // 4) * 4 for size in problem.input[2:]]
+            problem = problem.replace(input=(*problem.input[:2], *sizes), padding="same")
+        if not isinstance(options := form.options(problem), Declined):
+            config = rng.choice(options)
+            found.append((config, form.rewrite(problem, config)))
+    return found
+
+
+@each_form
+def test_the_copy_kernel_gives_the_outer_result(form):
+    for _, rewrite in rewrites(form, 10):
+        problem, inner = rewrite.outer, rewrite.inner
+        case = Case(problem, seed=0)
+        case.poison_results()
+        workspace = torch.full([sum(rewrite.buffer_bytes)], 255, dtype=torch.uint8)
+        copies, inside = rewrite.copies(), []
+        for copy, outer, shape in zip(copies, case.operands, inner.shapes, strict=False):
+            memory = workspace[copy.inner.bytes :].view(problem.dtype) if copy else outer
+            inside.append(memory.as_strided(shape, inner.empty(shape).stride()))
+
+        gathers = Schedule([copy.launch() for copy in copies[:2] if copy])
+        emulator.run(gathers, case.operands, False, workspace)
+        inside[2].copy_(stock_plan(inner).run(Operands(*inside)).out)
+        if not rewrite.views[2].covers:
+            case.operands.out.zero_()
+        emulator.run(
+            Schedule([copies[2].launch()] if copies[2] else []), case.operands, False, workspace
+        )
+
+        bias = case.operands.bias if rewrite.adds_bias else None
+        expected = exact(problem, *case.operands[:2], bias)
+        assert_exact_enough(problem.replace(bias=False), case.operands, expected)
+
+
+@each_form
+def test_a_form_around_tuned_winners_matches_float64(form, device, store):
+    limits = decisions.limits_of(Settings.of())
+    with favouring("cudnn", "im2col"):
+        for config, rewrite in rewrites(form, 8, device):
+            problem, case = rewrite.outer, Case(rewrite.outer, seed=0)
+            plan = form.prepare(problem, config, limits)
+            case.poison_results()
+            expected = exact(problem, *case.operands[:2], case.operands.bias)
+            assert_exact_enough(problem, plan.run(case.operands), expected, plan.inner)
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
+def test_the_copy_kernel_compiles(capability):
+    for _, rewrite in rewrites(SpaceToDepth(), 3):
+        for copy in filter(None, rewrite.copies()):
+            assert nvrtc.compile_cubin(copy.launch().source(), capability).startswith(b"\x7fELF")
+
+
+def test_a_transpose_moves_16_bytes_each_way():
+    problem = Problem((8, 64, 56, 56), (64, 64, 1, 1), dtype="float16")
+
+    gather, weight, scatter = ChannelsLast().rewrite(problem, {}).copies()
+
+    assert weight is None
+    for copy in (gather, scatter):
+        assert (copy.launch().constants["LINES"], copy.launch().constants["RUN"]) == (8, 8)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_filter_as_large_as_the_input_is_one_product_without_copies(direction):
+    problem = Problem((9, 3, 2, 16, 16), (32, 3, 2, 16, 16), (2, 16, 16), direction=direction)
+
+    rewrite = SpaceToDepth().rewrite(problem, {})
+
+    assert rewrite.inner.weight == (32, 1536, 1, 1, 1)
+    assert rewrite.copies() == [None] * 3
+
+
+def test_a_transposed_convolution_runs_as_a_sub_pixel_forward_one_and_is_stored(device):
+    problem = Problem((2, 4, 16, 16), (8, 4, 4, 4), 2, 1, direction="backward_input", device=device)
+    before = convtune.stats()
+    with favouring("space_to_depth", "as_forward", "im2col"):
+        decision = convtune.tune(problem)
+    decisions.forget()
+
+    assert decision.best.chain == "space_to_depth, then as_forward, then im2col"
+    with favouring("pytorch"):  # Which would show in the chain, had anything been tuned again.
+        assert convtune.tune(problem).best == decision.best
+        assert convtune.profile(problem, "space_to_depth").chain == decision.best.chain
+    assert convtune.stats().problems_tuned == before.problems_tuned + 1
+
+
+def test_nesting_is_bounded():
+    problem = Problem(
+        (2, 3, 16, 16), (8, 3, 4, 4), direction="backward_input", layout="channels_last"
+    )
+
+    def applying(nesting):
+        limits = Limits(effort="thorough", nesting=nesting)
+        nested = [each for each in registry.BUILT_IN if each.nests]
+        return {
+            each.name for each in nested if not isinstance(each.configs(problem, limits), Declined)
+        }
+
+    assert applying(0) == {"as_forward", "padded_channels", "split"}
+    assert applying(1) == {"as_forward"}
+    assert applying(2) == set()
+
+
+def test_copies_count_against_the_workspace_limit():
+    problem = Problem((2, 8, 16, 16), (8, 8, 3, 3), device="cpu")
+
+    failure = convtune.profile(problem, "channels_last", workspace_limit=1000).failure
+
+    assert "and the limit is 1000" in failure
+
+
+@pytest.mark.parametrize(
+    ("input", "limit", "config"),
+    [
+        ((64, 32, 1024, 1100), 64 << 30, {"axis": 0, "pieces": 3}),
+        ((1, 32, 9000, 9000), 64 << 30, {"axis": 2, "pieces": 3}),
+        ((16, 32, 64, 64), 4 << 20, {"axis": 0, "pieces": 3}),
+    ],
+)
+def test_splitting_is_offered_for_huge_tensors_and_tight_limits(input, limit, config):
+    problem = Problem(input, (32, 32, 3, 3), padding=1, dtype="float16")
+
+    assert Split().configs(problem, Limits(workspace_bytes=limit)) == [config]
+
+
+def test_relocating_keeps_a_result_tied_to_its_pointer():
+    cell = Pointer([0])
+    calls = [
+        Call(None, [cell, 2, Slot.A]),
+        Call(None, [Result(cell), Pointer([Offset(Slot.A, 8)])]),
+    ]
+
+    first, second = relocated(calls, {Slot.A: Offset(Slot.WORKSPACE, 512)})
+
+    assert first.arguments[1:] == [2, Offset(Slot.WORKSPACE, 512)]
+    assert second.arguments[0].of is first.arguments[0]
+    assert second.arguments[1].to == [Offset(Slot.WORKSPACE, 520)]
