@@ -9,13 +9,20 @@ PIP := $(VENV)/bin/python -m pip install --quiet
 # on offer, that spares gigabytes of CUDA libraries.
 CPU_TORCH := torch==2.13.0
 
-.PHONY: run test lint clean
+.PHONY: run test sanitize lint clean
 
 run: $(VENV)/.installed
 	$(VENV)/bin/convtune tune $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+
+# Needs a GPU and the CUDA toolkit. Without PyTorch's allocator, each tensor has its own bounds.
+sanitize: $(VENV)/.installed-dev
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+			--kernel-name kne=run $(VENV)/bin/python -m pytest tests/test_kernels_gpu.py -k sample || exit; \
+	done
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -7,7 +7,9 @@ import pytest
 from support import random_problem
 
 from convtune import Problem
+from convtune.backends import registry
 from convtune.backends.base import Declined, Limits
+from convtune.backends.forms.form import Form
 from convtune.backends.kernels.banded import Banded
 from convtune.backends.kernels.dense import ImplicitGemm, Thin
 from convtune.backends.kernels.depthwise import Depthwise
@@ -17,6 +19,7 @@ from convtune.layouts import LAYOUTS
 from convtune.problem import DIRECTIONS
 
 FAMILIES = [Depthwise(), Banded(), Grouped(), Thin(), ImplicitGemm()]
+FORMS = [algorithm for algorithm in registry.BUILT_IN if isinstance(algorithm, Form)]
 # Few multiprocessors, so that blocks of small problems take several tiles.
 SMALL_GPU = Hardware("emulated", (8, 0), 2, 1e12, 6e12, 3e10, 2e-6, 163 << 10)
 
@@ -87,3 +90,17 @@ def some_design(family, problem, seed):
     rng = random.Random(seed)
     design = family.design(problem, SMALL_GPU, rng.choice(offered))
     return family.design(problem, SMALL_GPU, {**design.config, "depth": rng.choice(design.depths)})
+
+
+def rewrites(form, count, device="cpu"):
+    """Half have even sizes, which let the copies use wide vectors."""
+    rng, found = random.Random(form.name), []
+    while len(found) < count:
+        problem = random_problem(rng, device, dtype=rng.choice(["bfloat16", "float32"]), tf32=True)
+        if rng.random() < 0.5:
+            sizes = [-(-size // 4) * 4 for size in problem.input[2:]]
+            problem = problem.replace(input=(*problem.input[:2], *sizes), padding="same")
+        if not isinstance(options := form.options(problem), Declined):
+            config = rng.choice(options)
+            found.append((config, form.rewrite(problem, config)))
+    return found

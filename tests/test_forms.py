@@ -1,18 +1,16 @@
 """Forms: their copy kernel in the emulator, their nesting, and their chains."""
 
-import random
-
 import emulator
 import pytest
 import torch
-from support import assert_exact_enough, exact, favouring, random_problem
+from kernel_cases import FORMS, rewrites
+from support import assert_exact_enough, exact, favouring
 
 import convtune
 from convtune import Problem
 from convtune.backends import registry
 from convtune.backends.base import Declined, Limits, Operands
 from convtune.backends.forms.channels import ChannelsLast
-from convtune.backends.forms.form import Form
 from convtune.backends.forms.space import SpaceToDepth
 from convtune.backends.forms.split import Split
 from convtune.backends.kernels.launches import Schedule
@@ -24,22 +22,7 @@ from convtune.runtime import decisions
 from convtune.settings import Settings
 from convtune.tuning.case import Case
 
-FORMS = [algorithm for algorithm in registry.BUILT_IN if isinstance(algorithm, Form)]
 each_form = pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
-
-
-def rewrites(form, count, device="cpu"):
-    """Half have even sizes, which let the copies use wide vectors."""
-    rng, found = random.Random(form.name), []
-    while len(found) < count:
-        problem = random_problem(rng, device, dtype=rng.choice(["bfloat16", "float32"]), tf32=True)
-        if rng.random() < 0.5:
-            sizes = [-(-size // 4) * 4 for size in problem.input[2:]]
-            problem = problem.replace(input=(*problem.input[:2], *sizes), padding="same")
-        if not isinstance(options := form.options(problem), Declined):
-            config = rng.choice(options)
-            found.append((config, form.rewrite(problem, config)))
-    return found
 
 
 @each_form

@@ -180,3 +180,18 @@ def test_a_device_that_is_not_the_current_one(launcher):
         for _ in range(2):
             assert_same(step(x, w, bias), wanted)
     assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.parametrize(
+    "traits",
+    [
+        {"input": (1, 8, 14), "weight": (16, 8, 3), "padding": 1, "alignment": (16, 8)},
+        {"input": (2, 9, 16, 3), "weight": (9, 3, 3, 4), "padding": (1, (0, 1)), "groups": 3},
+    ],
+    ids=["misaligned", "wider than the input"],
+)
+def test_problems_that_crash_cudnn_are_tuned_without_it(traits):
+    problem = Problem(**traits, direction="backward_filter", layout="channels_last")
+
+    assert "cudnn" not in convtune.algorithms(problem)
+    assert convtune.tune(problem).best.ok

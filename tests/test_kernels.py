@@ -65,14 +65,15 @@ def test_every_depthwise_and_grouped_layer_of_the_models_has_a_kernel():
 @each_kind
 def test_one_binary_serves_other_batches_and_channel_counts(family, direction, layout):
     problem = typical(family, input=(64, 32, 56, 56), direction=direction, layout=layout)
-    other = problem.replace(
-        input=(128, 96, 56, 56), weight=(96, *problem.weight[1:]), groups=3 * problem.groups
-    )
+    other = problem.replace(input=(128, 32, 56, 56))
+    if problem.groups > 1:
+        weight = (96, *problem.weight[1:])
+        other = other.replace(input=(128, 96, 56, 56), weight=weight, groups=3 * problem.groups)
     offered = family.offer(problem, SMALL_GPU, Limits())
     valid = [c for c in offered if not isinstance(family.design(other, SMALL_GPU, c), Declined)]
 
-    # Whether a filter gradient's sum is split at all is compiled in.
-    unsplit = {"depth": 0} if direction == "backward_filter" else {}
+    # Whether a sum is split at all is compiled in.
+    unsplit = {"depth": 0} if 0 in family.design(problem, SMALL_GPU, offered[0]).depths else {}
     assert valid
     for config in valid:
         assert sources(family, problem, config | unsplit) == sources(
@@ -100,7 +101,7 @@ def test_declines_with_the_rule_and_the_numbers(family):
     assert "(8, 0), got (7, 5)" in reason(typical(family), old_gpu)
     assert "float64" in reason(typical(family, dtype="float64"))
     assert "at most 2130706432 elements" in reason(typical(family, input=(256, 32, 512, 512)))
-    assert "32" in reason(typical(family, weight=(32, 32, 7, 7), groups=1))
+    assert "128" in reason(typical(family, input=(1, 256, 9, 9), weight=(256, 128, 7, 7), groups=2))
     if not isinstance(family, Depthwise):
         assert "TF32" in reason(typical(family, dtype="float32", tf32=False))
 

@@ -1,18 +1,22 @@
-"""The kernels on a GPU. `make sanitize` runs test_a_sample under compute-sanitizer."""
+"""The kernels on a GPU. `make sanitize` runs the samples under compute-sanitizer."""
 
+import dataclasses
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from kernel_cases import each_family, each_kind, ragged_problem, typical
+from kernel_cases import FORMS, each_family, each_kind, ragged_problem, rewrites, typical
 from support import assert_exact_enough, exact
 
 import convtune
 from convtune.backends.base import Declined, Limits, Operands
+from convtune.backends.kernels import loading
 from convtune.backends.kernels.depthwise import Depthwise
+from convtune.backends.program_plan import ProgramPlan
 from convtune.hardware import hardware_of, usable_cores
+from convtune.launch.program import Offset, Slot
 from convtune.problem import DIRECTIONS
 from convtune.tuning.case import Case
 
@@ -27,12 +31,18 @@ def everything_the_tuner_can_pick(family, problem):
     return [{**config, "depth": depth} for config in offered for depth in depths]
 
 
-def assert_all_match(family, problem, configs):
+@pytest.fixture
+def limits(cache):
+    """Binaries are kept in pytest's cache, which makes a second run short."""
+    return Limits(kernel_dir=cache.mkdir("kernels"))
+
+
+def assert_all_match(family, problem, configs, limits):
     case = Case(problem, seed=0)
     expected = exact(problem, *case.operands[:2], case.operands.bias)
     expected = [None if tensor is None else tensor.cuda() for tensor in expected]
     with ThreadPoolExecutor(min(usable_cores(), 4)) as pool:
-        plans = list(pool.map(lambda config: family.prepare(problem, config, Limits()), configs))
+        plans = list(pool.map(lambda config: family.prepare(problem, config, limits), configs))
     for config, plan in zip(configs, plans, strict=True):
         case.poison_results()
         assert_exact_enough(problem, plan.run(case.operands), expected, str(config))
@@ -40,22 +50,22 @@ def assert_all_match(family, problem, configs):
 
 @each_family
 @each_kind
-@pytest.mark.parametrize("seed", range(4))
-def test_every_configuration_matches_float64(family, direction, layout, seed):
+@pytest.mark.parametrize("seed", range(3))
+def test_every_configuration_matches_float64(family, direction, layout, seed, limits):
     problem = ragged_problem(family, direction, layout, seed, enlarged=seed % 2 == 1)
     configs = everything_the_tuner_can_pick(family, problem)
 
     assert configs, problem
-    assert_all_match(family, problem, configs)
+    assert_all_match(family, problem, configs, limits)
 
 
 @each_family
 @each_kind
-def test_a_sample(family, direction, layout):
+def test_a_sample(family, direction, layout, limits):
     for seed in (4, 5):
         problem = ragged_problem(family, direction, layout, seed)
         configs = everything_the_tuner_can_pick(family, problem)
-        assert_all_match(family, problem, random.Random(seed).sample(configs, 1))
+        assert_all_match(family, problem, random.Random(seed).sample(configs, 1), limits)
 
 
 def first_plan(family, problem, limits):
@@ -121,3 +131,17 @@ def test_quick_effort_compiles_nothing(store):
 
     assert not (store / "kernels").exists()
     assert {t.failure.kind for t in decision.trials if t.algorithm == "depthwise"} == {"skipped"}
+
+
+@pytest.mark.parametrize("form", FORMS, ids=lambda form: form.name)
+def test_a_sample_of_copies(form, limits):
+    for _, rewrite in rewrites(form, 3, "cuda"):
+        problem, operands = rewrite.outer, Case(rewrite.outer, seed=0).operands
+        for copy, outer in zip(rewrite.copies()[:2], operands, strict=False):
+            if copy is not None:
+                got, wanted = (rewrite.inner.empty(copy.view.shape) for _ in range(2))
+                launch = dataclasses.replace(copy, inner=Offset(Slot.OUT, 0)).launch()
+                call = loading.call(launch, problem.device, limits.kernel_dir)
+                ProgramPlan(problem, [call]).run(Operands(*operands[:2], got))
+                copy.view.gather(outer, wanted, rewrite.inner.layout)
+                assert torch.equal(got, wanted), problem

@@ -139,3 +139,14 @@ def test_reshaping_its_operands_does_not_reach_the_caller(device):
     y = convtune.conv(x, w, algorithm="reshapes")
 
     assert (x.shape, y.shape) == ((2, 3, 8), (2, 4, 6))
+
+
+def test_a_candidate_that_keeps_its_first_result_loses(problem):
+    kept = []
+
+    @convtune.register("remembers")
+    def remembers(problem, a, b, out):
+        kept[:] = kept or [right(problem, a, b)]
+        out.copy_(kept[0])
+
+    assert convtune.profile(problem, "remembers").failure.kind == "wrong"

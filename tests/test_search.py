@@ -65,7 +65,7 @@ def tune(*algorithms, **limits):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize(("seconds", "winner"), [(1.01 * MS, "lean"), (1.05 * MS, "greedy")])
+@pytest.mark.parametrize(("seconds", "winner"), [(1.005 * MS, "lean"), (1.05 * MS, "greedy")])
 def test_only_a_near_tie_goes_to_less_workspace(clock, seconds, winner, order):
     field = [Fake(clock, "greedy", MS, workspace=200), Fake(clock, "lean", seconds, workspace=100)]
 
@@ -87,7 +87,8 @@ def test_finalists_take_turns(clock, effort):
 
     tune(*field, effort=effort)
 
-    finals = clock.runs[clock.runs.index("c") + 2 :]
+    second_look, *finals = clock.runs[clock.runs.index("c") + 2 :]
+    assert second_look == "a"
     assert finals == ["a", "b"] * search.BUDGETS[effort].final_rounds
 
 
@@ -101,6 +102,12 @@ def test_one_disturbed_sample_does_not_lose(clock):
     unlucky = Fake(clock, "unlucky", 0.95 * MS, 0.95 * MS, 50 * MS, 0.95 * MS)
 
     assert tune(Fake(clock, "steady", MS), unlucky).best.algorithm == "unlucky"
+
+
+def test_a_disturbed_first_look_at_the_default_does_not_decide(clock):
+    default = Fake(clock, "default", MS, MS, 9 * MS, MS)
+
+    assert tune(default, Fake(clock, "slow", 3 * MS)).best.algorithm == "default"
 
 
 def test_a_leader_that_fails_in_the_finals_is_out(clock):

@@ -28,6 +28,7 @@ class Limits:
     effort: Effort = "normal"
     kernel_dir: Path | None = None  # Where compiled kernels are kept.
     nesting: int = 0  # How many forms are around the problem.
+    own_kernels: bool = True  # Whether convtune's convolution kernels compete.
     # Gives a form the winning plan for its inner problem.
     solve: "Callable[[Problem, Limits], Solved | Declined] | None" = field(
         default=None, repr=False, compare=False

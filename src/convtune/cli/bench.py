@@ -11,7 +11,7 @@ from typing import Any
 from convtune.bench.results import Comparison, Summary, summarize
 from convtune.bench.session import Bench
 from convtune.cli.batch import PROBLEM_FAILURES, Batch, reason_for, work_through
-from convtune.cli.labels import label_columns, record
+from convtune.cli.labels import label_columns, record, without_configs
 from convtune.cli.options import device_of, entries_of, settings_of
 from convtune.cli.output import json_text, print_json, print_line, print_table
 from convtune.cli.parser import UsageError
@@ -118,7 +118,7 @@ def _print_results(batch: Batch[Comparison], device_name: str) -> None:
     print_line("Microseconds a call. peer is PyTorch with cudnn.benchmark=True; default, without.")
     print_line()
     print_table(
-        labels | {"winner": [comparison.winner for comparison in results]},
+        labels | {"winner": [without_configs(comparison.winner) for comparison in results]},
         {
             "default": microseconds(lambda c: c.default.device_seconds),
             "peer": microseconds(lambda c: c.benchmark.device_seconds),

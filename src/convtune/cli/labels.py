@@ -1,5 +1,6 @@
 """How an entry of a workload is named in results."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,3 +33,8 @@ def label_columns(entries: Sequence[Entry]) -> tuple[dict[str, list[str]], list[
 
 def _abbreviated(value: str) -> str:
     return value.replace("backward", "bwd").removeprefix("channels_")
+
+
+def without_configs(chain: str) -> str:
+    """A winner for a table. The JSON has its configurations."""
+    return re.sub(r"\(.*?\)", "", chain)

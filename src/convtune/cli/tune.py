@@ -7,7 +7,7 @@ from typing import Any
 
 import convtune
 from convtune.cli.batch import Batch, work_through
-from convtune.cli.labels import label_columns, record
+from convtune.cli.labels import label_columns, record, without_configs
 from convtune.cli.options import device_of, entries_of, settings_of
 from convtune.cli.output import print_json, print_line, print_table
 from convtune.cli.words import counted, duration, ratio, size
@@ -103,7 +103,16 @@ def _result_json(tuned: _Tuned) -> dict[str, Any]:
 
 
 def _trial_json(trial: Trial) -> dict[str, Any]:
-    fields = ("algorithm", "ok", "seconds", "host_seconds", "workspace_bytes", "error", "failure")
+    fields = (
+        "algorithm",
+        "ok",
+        "seconds",
+        "host_seconds",
+        "workspace_bytes",
+        "error",
+        "failure",
+        "chain",
+    )
     return {field: getattr(trial, field) for field in fields} | {"config": dict(trial.config)}
 
 
@@ -113,7 +122,7 @@ def _print_results(batch: Batch[_Tuned], device_name: str) -> None:
     print_line(", ".join([device_name, *shared]))
     print_line()
     print_table(
-        labels | {"winner": [tuned.decision.best.algorithm for tuned in results]},
+        labels | {"winner": [without_configs(tuned.decision.best.chain) for tuned in results]},
         {
             "time": [duration(tuned.seconds) for tuned in results],
             "workspace": [size(tuned.decision.best.workspace_bytes) for tuned in results],

@@ -32,7 +32,7 @@ class Key:
             "registered": {each.name: each.version for each in algorithms if not each.built_in},
         }
         if limits.nesting:
-            scope["nesting"] = limits.nesting
+            scope |= {"nesting": limits.nesting, "own_kernels": limits.own_kernels}
         sources = {each.name: each.version for each in algorithms if each.built_in}
         environment = environment_of(problem.device) | {"algorithms": _digest(sources)}
         return cls(environment, scope, problem.to_json())

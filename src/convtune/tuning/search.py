@@ -18,8 +18,9 @@ from convtune.tuning.case import Case
 from convtune.tuning.timing import timer_for
 from convtune.tuning.trial import Candidate, Rig, failure_from, prepare
 
-NEAR_TIE = 1.02
+NEAR_TIE = 1.01
 _FINALIST = 1.12  # Times the best cost.
+_SLOWEST_ENGINE = 500  # Times the best cost.
 _MOST_FINALISTS = 5
 _LONG_RUN_SECONDS = 0.02  # A run this long varies little.
 _WORTH_REFINING = 1.25
@@ -36,12 +37,13 @@ class Budget:
     final_rounds: int
     compile_above_floor: float  # Compile only while the best time is this many floors or more.
     skip_margin: float  # Skip an algorithm whose fastest possible time is this many bests.
+    lean_seconds: float  # The most that one run of a candidate without workspace may take.
 
 
 BUDGETS = {
-    "quick": Budget(0.0, 0.0, 3, math.inf, 1.0),
-    "normal": Budget(0.05, 0.07, 5, 1.25, 1.0),
-    "thorough": Budget(2.0, 4.0, 15, 0.0, 40.0),
+    "quick": Budget(0.0, 0.0, 3, math.inf, 1.0, 0.2),
+    "normal": Budget(0.05, 0.07, 5, 1.25, 1.0, 1.0),
+    "thorough": Budget(2.0, 4.0, 15, 0.0, 40.0, math.inf),
 }
 
 
@@ -193,7 +195,12 @@ class _Search:
             self._try_configs(algorithm, fresh, deadline)
 
     def _find_one_without_workspace(self) -> None:
-        """The run-time fallback must exist, even if it was too slow to be worth a look."""
+        """For the run-time fallback, even among those that were too slow to be worth a look.
+
+        They can be hundreds of times slower, so on a very large problem PyTorch is the fallback.
+        """
+        if self._best_cost() * _SLOWEST_ENGINE > self._budget.lean_seconds and self._ranked():
+            return
         for algorithm, config in self._untried:
             if self._ranked(lean=True):
                 return

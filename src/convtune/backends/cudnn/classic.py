@@ -16,7 +16,6 @@ from convtune.decision import Config
 from convtune.errors import LibraryError
 from convtune.launch import driver
 from convtune.launch.program import Argument, Call, Pointer, Slot, float_word
-from convtune.layouts import MAX_ALIGNMENT
 from convtune.problem import Problem, Shape
 
 
@@ -78,9 +77,6 @@ class Classic(Algorithm):
                 self.name not in names
             ),
             f"needs even padding, got {problem.padding}": not problem.evenly_padded,
-            f"needs operands aligned to {MAX_ALIGNMENT} bytes, got {problem.alignment}": (
-                min(problem.alignment) < MAX_ALIGNMENT
-            ),
             f"needs tensors of under 2^31 elements, got {largest}": largest >= 2**31,
             "is not deterministic": limits.deterministic and self.name in _USES_ATOMICS,
             "is turned off by the winograd_nonfused setting": (

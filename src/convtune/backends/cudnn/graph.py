@@ -150,21 +150,18 @@ def operation_of(problem: Problem) -> Descriptor:
         Attribute(alpha + 1, scalar): 0.0,
         Attribute(alpha + 2, Type.DESCRIPTOR): Descriptor(Kind.CONVOLUTION, convolution),
     }
-    alignments = (*problem.alignment, MAX_ALIGNMENT)
-    for number, slot, shape, alignment in zip(
-        operand_attributes, _OPERAND_SLOTS, problem.shapes, alignments, strict=True
-    ):
-        attributes[Attribute(number, Type.DESCRIPTOR)] = _tensor(problem, slot, shape, alignment)
+    for number, slot, shape in zip(operand_attributes, _OPERAND_SLOTS, problem.shapes, strict=True):
+        attributes[Attribute(number, Type.DESCRIPTOR)] = _tensor(problem, slot, shape)
     return Descriptor(kind, attributes)
 
 
-def _tensor(problem: Problem, slot: Slot, shape: Shape, alignment: int) -> Descriptor:
+def _tensor(problem: Problem, slot: Slot, shape: Shape) -> Descriptor:
     attributes = {
         d.TENSOR_DATA_TYPE: cudnn.DATA_TYPES[problem.dtype],
         d.TENSOR_SIZES: shape,
         d.TENSOR_STRIDES: cudnn.strides_of(problem, shape),
         d.TENSOR_ID: int(slot),
-        d.TENSOR_ALIGNMENT: alignment,
+        d.TENSOR_ALIGNMENT: MAX_ALIGNMENT,
     }
     return Descriptor(Kind.TENSOR, attributes)
 

@@ -13,7 +13,7 @@ from convtune.hardware import hardware_of
 from convtune.launch import driver
 from convtune.launch.libraries import load_library
 from convtune.launch.program import Call, Slot
-from convtune.layouts import dense_strides
+from convtune.layouts import MAX_ALIGNMENT, dense_strides
 from convtune.problem import Problem, Shape
 
 CROSS_CORRELATION = 1
@@ -45,6 +45,14 @@ def unavailable(problem: Problem) -> Declined | None:
         return Declined("needs an NVIDIA GPU")
     if _version() // 10000 != _MAJOR_VERSION:
         return Declined(f"needs cuDNN {_MAJOR_VERSION}, and PyTorch has version {_version()}")
+    # In cuDNN 9.19 a filter-gradient engine ignores the alignment that it is told, and faults.
+    if min(problem.alignment) < MAX_ALIGNMENT:
+        return Declined(f"needs operands aligned to {MAX_ALIGNMENT} bytes, got {problem.alignment}")
+    # And its heuristics can crash the process on these, which PyTorch never sends it.
+    if any(axis.size + 2 * axis.low < axis.reach for axis in problem.axes):
+        return Declined(
+            f"needs the filter to fit with low padding on both sides, got {problem.padding}"
+        )
     return None
 
 

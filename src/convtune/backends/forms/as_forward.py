@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from convtune.backends.base import Declined
-from convtune.backends.forms.form import Form, Rewrite
+from convtune.backends.forms.form import Form, Rewrite, inner_problem
 from convtune.backends.forms.views import View, along, unchanged
 from convtune.decision import Config
 from convtune.problem import Problem
@@ -31,13 +31,8 @@ class AsForward(Form):
         shifts = {index: axis.taps - 1 for index, axis in enumerate(axes, 2)}
         weight = View(problem.weight, [filters, [along(0, per_group)], *taps], shifts)
         padding = [(axis.reach - 1 - axis.low, axis.reach - 1 - axis.high) for axis in axes]
-        inner = problem.replace(
-            input=problem.output,
-            weight=weight.shape,
-            padding=padding,
-            direction="forward",
-            layout="channels_last",
-            bias=False,
+        inner = inner_problem(
+            problem, input=problem.output, weight=weight.shape, padding=padding, direction="forward"
         )
         return Rewrite(
             problem, inner, (unchanged(problem.output), weight, unchanged(problem.input))

@@ -50,14 +50,18 @@ class ChannelsLast(Form):
 
 
 class PaddedChannels(Form):
+    """So that every pixel starts at a multiple of 16 bytes, as tensor-core libraries need."""
+
     name = "padded_channels"
 
     def options(self, problem: Problem) -> Sequence[Config] | Declined:
         if problem.layout == "channels_first" and problem.layout_matters:
             return Declined("needs channels-last; the form channels_last pads the others")
-        if all(padded_count(problem, count) == count for count in problem.weight[:2]):
+        is_filled = all(padded_count(problem, count) == count for count in problem.weight[:2])
+        if is_filled and min(problem.alignment) == MAX_ALIGNMENT:
             return Declined(
-                f"needs one group whose channels do not fill 16 bytes, got weight={problem.weight}"
+                "needs a misaligned operand, or one group whose channels do not fill 16 bytes; "
+                f"got weight={problem.weight}"
             )
         return [{}]
 

@@ -28,22 +28,27 @@ _SLOTS = (Slot.A, Slot.B, Slot.OUT)
 _BUFFER_ALIGNMENT = 512  # That of PyTorch's allocator, which libraries are used to.
 
 
+def inner_problem(outer: Problem, **changes: object) -> Problem:
+    """Channels-last and aligned, as libraries like it. The bias stays outside."""
+    return outer.replace(
+        layout="channels_last", bias=False, alignment=[MAX_ALIGNMENT] * 2, **changes
+    )
+
+
 @dataclass(frozen=True)
 class Rewrite:
     """`views` are those of the inner problem's a, b and out."""
 
     outer: Problem
-    unaligned_inner: Problem
+    inner: Problem
     views: tuple[View, View, View]
 
     @classmethod
     def of(
         cls, problem: Problem, input: View, weight: View, output: View, **window: object
     ) -> "Rewrite":
-        """From views of the forward tensors. The inner problem is channels-last."""
-        inner = problem.replace(
-            input=input.shape, weight=weight.shape, layout="channels_last", bias=False, **window
-        )
+        """From views of the forward tensors."""
+        inner = inner_problem(problem, input=input.shape, weight=weight.shape, **window)
         views = {
             "forward": (input, weight, output),
             "backward_input": (output, weight, input),
@@ -53,14 +58,14 @@ class Rewrite:
 
     @cached_property
     def copied(self) -> list[bool]:
-        layouts = self.outer.layout, self.unaligned_inner.layout
-        return [not view.is_identity(*layouts) for view in self.views]
-
-    @cached_property
-    def inner(self) -> Problem:
-        given = zip(self.copied, self.outer.alignment, strict=False)
-        alignment = [MAX_ALIGNMENT if copied else own for copied, own in given]
-        return self.unaligned_inner.replace(alignment=alignment)
+        layouts, alignments = (
+            (self.outer.layout, self.inner.layout),
+            (*self.outer.alignment, MAX_ALIGNMENT),
+        )
+        pairs = zip(self.views, alignments, strict=True)
+        return [
+            aligned < MAX_ALIGNMENT or not view.is_identity(*layouts) for view, aligned in pairs
+        ]
 
     @cached_property
     def buffer_bytes(self) -> list[int]:
@@ -99,13 +104,15 @@ class Rewrite:
         )
         copying = moved / hardware.bandwidth + sum(self.copied) * hardware.launch_seconds / 2
         # Nothing runs groups near the floor. On a CPU, nothing gets near it at all.
-        seconds = copying + hardware.floor(self.inner) * (1.15 if self.inner.groups == 1 else 2.5)
+        seconds = copying + hardware.floor(self.inner) * (1.15 if self.inner.groups == 1 else 3)
         return seconds if problem.device.type == "cuda" else 4 * seconds + 3e-4
 
 
 class Form(Algorithm):
     nests = True
     deepest: ClassVar[int] = 0  # The most forms that may already be around it.
+    # False where convtune's kernels gain nothing from the form, as they run the outer problem too.
+    helps_kernels: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.version = launches.fingerprint()
@@ -130,7 +137,7 @@ class Form(Algorithm):
         if config not in options:
             return Declined(f"the configuration must be one of {options}, got {dict(config)}")
         rewrite = self.rewrite(problem, options[options.index(config)])
-        solved = inner_plan(rewrite.inner, limits, sum(rewrite.buffer_bytes))
+        solved = inner_plan(rewrite.inner, limits, sum(rewrite.buffer_bytes), self.helps_kernels)
         if isinstance(solved, Declined):
             return solved
         inner = solved.plan

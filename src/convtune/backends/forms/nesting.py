@@ -15,7 +15,9 @@ def nesting_objection(limits: Limits, deepest: int) -> Declined | None:
     return None
 
 
-def inner_plan(problem: Problem, limits: Limits, own_bytes: int) -> Solved | Declined:
+def inner_plan(
+    problem: Problem, limits: Limits, own_bytes: int, own_kernels: bool
+) -> Solved | Declined:
     """The winner within the workspace that is left. With no tuner at hand, PyTorch's choice."""
     if own_bytes > limits.workspace_bytes:
         return Declined(
@@ -23,7 +25,10 @@ def inner_plan(problem: Problem, limits: Limits, own_bytes: int) -> Solved | Dec
             f"and the limit is {limits.workspace_bytes}"
         )
     left = replace(
-        limits, workspace_bytes=limits.workspace_bytes - own_bytes, nesting=limits.nesting + 1
+        limits,
+        workspace_bytes=limits.workspace_bytes - own_bytes,
+        nesting=limits.nesting + 1,
+        own_kernels=own_kernels,
     )
     if limits.solve is not None:
         return limits.solve(problem, left)

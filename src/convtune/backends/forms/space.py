@@ -21,6 +21,7 @@ class SpaceToDepth(Form):
     """
 
     name = "space_to_depth"
+    helps_kernels = True
 
     def options(self, problem: Problem) -> Sequence[Config] | Declined:
         strided = [axis for axis in problem.axes if axis.stride > 1]
@@ -98,11 +99,11 @@ class FoldedTaps(Form):
     def options(self, problem: Problem) -> Sequence[Config] | Declined:
         if problem.direction == "backward_input":
             return Declined("repeats the input's elements, so it cannot give their gradient")
-        axes = [0] if problem.rank == 3 else []
+        axes = [0] if problem.rank == 3 and problem.weight[2] > 1 else []
         if problem.weight[1] < _THIN and problem.groups == 1 and problem.weight[-1] > 1:
             axes.append(problem.rank - 1)
         return [{"axis": axis} for axis in axes] or Declined(
-            f"needs 3-D, or a row of taps on under {_THIN} channels; got weight={problem.weight}"
+            f"needs taps in depth, or a row of them on under {_THIN} channels; got {problem.weight}"
         )
 
     def rewrite(self, problem: Problem, config: Config) -> Rewrite:

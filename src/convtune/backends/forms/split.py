@@ -75,7 +75,7 @@ class Split(Algorithm):
         own_bytes = max(_temporary_bytes(problem, piece) for piece in pieces)
         plans, chains = {}, []
         for inner in dict.fromkeys(piece.problem for piece in pieces):
-            if isinstance(solved := inner_plan(inner, limits, own_bytes), Declined):
+            if isinstance(solved := inner_plan(inner, limits, own_bytes, True), Declined):
                 return solved
             plans[inner] = solved.plan
             chains.append(solved.chain)

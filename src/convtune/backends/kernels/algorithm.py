@@ -42,6 +42,8 @@ class KernelAlgorithm(Algorithm):
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         if declined := _not_on_a_gpu(problem):
             return declined
+        if not limits.own_kernels:
+            return Declined("gains nothing from the form around this problem")
         return self.offer(problem, hardware_of(problem.device), limits)
 
     def offer(
