@@ -104,7 +104,10 @@ def random_problem(rng, device, **fixed):
 
 def awkward_problems(device, count, seed=0):
     rng = random.Random(seed)
-    return [random_problem(rng, device) for _ in range(count)]
+    problems = [random_problem(rng, device) for _ in range(count)]
+    # Chance alone hardly ever gives a plain matrix product.
+    pointwise = {"groups": 1, "stride": 1, "padding": 0, "taps": [1], "alignment": (16, 16)}
+    return problems + [random_problem(rng, device, **pointwise) for _ in range(count // 3)]
 
 
 @contextlib.contextmanager

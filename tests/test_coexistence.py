@@ -157,7 +157,7 @@ def test_calls_leave_nothing_behind(function, tensors):
 
     with convtune.enabled():
         warm = blocks_after(200)
-        assert blocks_after(400) - warm < 400
+        assert blocks_after(1500) - warm < 1500  # Python's own caches account for some.
 
 
 def test_overlapping_blocks_end_in_any_order():

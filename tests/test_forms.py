@@ -11,11 +11,13 @@ from convtune import Problem
 from convtune.backends import registry
 from convtune.backends.base import Declined, Limits, Operands
 from convtune.backends.forms.channels import ChannelsLast
+from convtune.backends.forms.form import _compose
 from convtune.backends.forms.space import SpaceToDepth
 from convtune.backends.forms.split import Split
 from convtune.backends.kernels.launches import Schedule
+from convtune.backends.program_plan import ProgramPlan
 from convtune.backends.pytorch import stock_plan
-from convtune.launch import nvrtc
+from convtune.launch import driver, nvrtc
 from convtune.launch.program import Call, Offset, Pointer, Result, Slot, relocated
 from convtune.problem import DIRECTIONS
 from convtune.runtime import decisions
@@ -155,3 +157,44 @@ def test_relocating_keeps_a_result_tied_to_its_pointer():
     assert first.arguments[1:] == [2, Offset(Slot.WORKSPACE, 512)]
     assert second.arguments[0].of is first.arguments[0]
     assert second.arguments[1].to == [Offset(Slot.WORKSPACE, 520)]
+
+
+def test_a_result_that_needs_no_copy_is_not_zeroed(monkeypatch):
+    problem = Problem((4, 16, 1, 1), (8, 16, 1, 1), 2, direction="backward_input", device="cpu")
+    rewrite = SpaceToDepth().rewrite(problem, {})
+    inner = ProgramPlan(rewrite.inner, [])
+    monkeypatch.setattr(driver, "zero_call", lambda *_: pytest.fail("it would erase the result"))
+
+    assert not rewrite.views[2].covers
+    assert _compose(rewrite, inner, Limits()).calls == ()
+
+
+@pytest.mark.parametrize("fate", ["deleted", "replaced"])
+def test_a_stored_form_holds_only_with_its_own_inner_winner(fate, store):
+    problem = Problem((2, 4, 16, 16), (8, 4, 4, 4), 2, device="cpu")
+    with favouring("space_to_depth", "im2col"):
+        convtune.tune(problem)
+    (inner,) = [path for path in store.rglob("*.json") if "nesting" in path.read_text()]
+    if fate == "deleted":
+        inner.unlink()
+    else:
+        inner.write_text(inner.read_text().replace("im2col", "direct"))
+    decisions.forget()
+
+    with (
+        pytest.warns(convtune.ConvtuneWarning, match="inner|replaced"),
+        pytest.raises(convtune.NotTuned),
+    ):
+        decisions.decide(problem, Settings.of(mode="strict"))
+
+    assert inner.exists() == (fate == "replaced")
+
+
+def test_pieces_share_their_workspace(device):
+    problem = Problem((16, 32, 64, 64), (32, 32, 3, 3), padding=1, dtype="bfloat16", device=device)
+
+    with favouring("cudnn", "im2col"):
+        trial = convtune.profile(problem, "split", workspace_limit="4MiB")
+
+    assert trial.ok
+    assert trial.workspace_bytes <= 4 << 20

@@ -22,6 +22,7 @@ LAYERS = [
     "tuning",
     "backends",
     "launch",
+    "threads",
     "hardware",
     "decision",
     "problem",

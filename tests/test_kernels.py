@@ -15,7 +15,7 @@ from kernel_cases import (
     typical,
 )
 
-from convtune import ConvtuneWarning
+from convtune import ConvtuneWarning, Problem
 from convtune.backends.base import Declined, Limits
 from convtune.backends.kernels import loading
 from convtune.backends.kernels.depthwise import Depthwise
@@ -145,3 +145,10 @@ def test_division_by_multiplication_is_exact(number, value):
 
     assert fields["multiplier"] < 2**32
     assert (high + number) % 2**32 >> fields["shift"] == number // value
+
+
+def test_no_offer_has_more_tiles_than_an_index_holds():
+    problem = Problem((1, 1, 2053, 2053), (3000, 1, 3, 3), dilation=1025, device="cuda")
+
+    for config in Depthwise().offer(problem, SMALL_GPU, Limits(effort="thorough")):
+        assert Depthwise().design(problem, SMALL_GPU, config).tiling["count"] < 2**31

@@ -95,8 +95,8 @@ def test_a_failing_status_ends_the_run(execute):
 
 
 def test_a_malformed_program_is_refused():
-    with pytest.raises(ValueError, match="at most 16 arguments, got 17"):
-        Program([call(print, *range(17))])
+    with pytest.raises(ValueError, match="at most 24 arguments, got 25"):
+        Program([call(print, *range(25))])
     with pytest.raises(TypeError, match="a call's own argument"):
         Program([call(print, Pointer([Result(Pointer([0]))]))])
 

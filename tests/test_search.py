@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from support import run_python
 
 from convtune import NoAlgorithmWorked, Problem
 from convtune.backends.base import Algorithm, Declined, Limits, TensorPlan
@@ -170,3 +171,27 @@ def test_no_algorithm_worked_gives_each_reason(clock):
         "  frail: RuntimeError: worn out",
         "  idle: wrong result: NaN or infinity in the output, or a part left unwritten",
     ]
+
+
+def test_an_estimate_that_raises_costs_only_its_algorithm(clock):
+    broken = Fake(clock, "broken", MS / 2, fastest_possible=lambda problem: 1 / 0)
+
+    decision = tune(Fake(clock, "steady", MS), broken)
+
+    assert decision.best.algorithm == "steady"
+    assert "ZeroDivisionError" in decision.trials[1].failure
+
+
+def test_tuning_works_after_the_main_thread_has_returned():
+    script = """
+import threading, convtune
+from convtune.backends.portable.direct import Direct
+Direct.compiles = True
+problem, tune = convtune.Problem((1, 2, 8), (2, 2, 3), device="cpu"), convtune.tune
+def later():
+    threading.main_thread().join()
+    trials = tune(problem, effort="thorough").trials
+    print([trial.ok for trial in trials if trial.algorithm == "direct"])
+threading.Thread(target=later).start()
+"""
+    assert run_python(script).stdout == "[True]\n"

@@ -65,6 +65,7 @@ class Solved(NamedTuple):
 
     plan: Plan
     chain: str
+    workspace_bytes: int = 0  # As measured, if the plan does not state it.
 
 
 class Algorithm(ABC):

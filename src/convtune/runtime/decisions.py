@@ -15,7 +15,7 @@ from convtune import notices, torch_flags
 from convtune.backends import registry
 from convtune.backends.base import Algorithm, Declined, Limits, Solved
 from convtune.backends.program_plan import ProgramPlan
-from convtune.decision import Decision, Trial
+from convtune.decision import Decision, Failure, Trial
 from convtune.errors import ConvtuneError, NotTuned
 from convtune.hardware import hardware_of
 from convtune.launch import native
@@ -28,7 +28,7 @@ from convtune.store.key import Key
 from convtune.tuning.case import Case
 from convtune.tuning.search import search, trial_mode
 from convtune.tuning.timing import timer_for
-from convtune.tuning.trial import Rig, prepare
+from convtune.tuning.trial import Candidate, Rig, prepare
 
 _QUIET_SECONDS = 2.0
 _NEARLY_AS_GOOD = 1.08
@@ -107,7 +107,7 @@ def limits_of(settings: Settings) -> Limits:
         winograd_nonfused=settings.winograd_nonfused,
         effort=settings.effort,
         kernel_dir=settings.cache_dir / "kernels",
-        solve=functools.partial(_solve_inner, settings),
+        solve=functools.partial(_solve_inner, settings, True),
     )
 
 
@@ -125,20 +125,37 @@ def find_or_tune(problem: Problem, settings: Settings) -> Decision:
         return decision
 
 
-def _solve_inner(settings: Settings, problem: Problem, limits: Limits) -> Solved | Declined:
+def rebuild(problem: Problem, trial: Trial, settings: Settings, limits: Limits) -> Candidate:
+    """The plan that this trial checked and timed, or a failure. Nothing is tuned for it."""
+    algorithm = next((each for each in _field(limits) if each.name == trial.algorithm), None)
+    if algorithm is None:
+        return Candidate(replace(trial, failure=Failure("is not an algorithm", "declined")))
+    looking_up = replace(limits, solve=functools.partial(_solve_inner, settings, False))
+    with trial_mode(problem):
+        candidate = prepare(algorithm, problem, trial.config, looking_up)
+    if candidate.plan is not None and candidate.trial.inner != trial.inner:
+        candidate.fail(Failure(f"was checked around {trial.inner}, which has been replaced"))
+    return candidate
+
+
+def _solve_inner(
+    settings: Settings, may_tune: bool, problem: Problem, limits: Limits
+) -> Solved | Declined:
     """An inner problem is tuned and stored like any other, but counts as part of its outer one."""
     with measuring(problem, settings):
-        decision = _find(problem, settings, limits, limits.effort) or _tune(
-            problem, settings, limits
-        )
+        decision = _find(problem, settings, limits)
+        if decision is None and not may_tune:
+            return Declined(f"its inner problem, {problem}, has no decision")
+        decision = decision or _tune(problem, settings, limits)
         # Around a list of C calls a form needs no Python, which is worth a few percent.
         near = [t for t in decision.trials if t.cost <= _NEARLY_AS_GOOD * decision.best.cost]
         usable: Solved | None = None
         for trial in [decision.best, *sorted(near, key=lambda trial: trial.cost)]:
-            if plan := prepare(registry.named(trial.algorithm), problem, trial.config, limits).plan:
+            if plan := rebuild(problem, trial, settings, limits).plan:
+                solved = Solved(plan, trial.chain, trial.workspace_bytes)
                 if isinstance(plan, ProgramPlan):
-                    return Solved(plan, trial.chain)
-                usable = usable or Solved(plan, trial.chain)
+                    return solved
+                usable = usable or solved
     return usable or Declined(f"the winner for its inner problem, {problem}, no longer works")
 
 
@@ -165,7 +182,7 @@ def _find(
         return None
     if place not in _known:
         made_under = replace(limits, effort=decision.effort)
-        if reason := _why_unusable(decision.best, problem, made_under, _field(limits)):
+        if reason := _why_unusable(decision.best, problem, settings, made_under):
             message = f"ignoring the stored decision for {problem}: {decision.best.label} {reason}"
             notices.warn_once(f"unusable {settings.cache_dir}", message)
             return None
@@ -174,14 +191,12 @@ def _find(
 
 
 def _why_unusable(
-    winner: Trial, problem: Problem, limits: Limits, algorithms: tuple[Algorithm, ...]
+    winner: Trial, problem: Problem, settings: Settings, limits: Limits
 ) -> str | None:
-    algorithm = next((each for each in algorithms if each.name == winner.algorithm), None)
-    if algorithm is None:
-        return "is not an algorithm"
-    with trial_mode(problem):
-        candidate = prepare(algorithm, problem, winner.config, limits)
-        if not algorithm.built_in:  # Its source is in the key, but not the code that it calls.
+    candidate = rebuild(problem, winner, settings, limits)
+    # A user's function has its source in the key, but not the code that it calls.
+    if candidate.plan is not None and not registry.named(winner.algorithm).built_in:
+        with trial_mode(problem):
             rig = Rig(Case(problem), timer_for(problem.device), limits)
             rig.check(prepare(registry.DEFAULT, problem, {}, Limits()))
             rig.check(candidate)
@@ -208,9 +223,11 @@ def _notice_if_slow(problem: Problem, settings: Settings) -> Iterator[None]:
 
     alarm = threading.Timer(max(_QUIET_SECONDS - state.stats().tuning_seconds, 0.0), tell)
     alarm.daemon = True
-    alarm.start()
+    with contextlib.suppress(RuntimeError):  # No thread starts once the main one has returned.
+        alarm.start()
     try:
         yield
     finally:
         alarm.cancel()
-        alarm.join()
+        if alarm.is_alive():
+            alarm.join()

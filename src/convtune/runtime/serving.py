@@ -1,7 +1,8 @@
 """The prepared winner for a problem, and what runs in its place when it cannot."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from convtune import notices
 from convtune.backends import registry
@@ -13,20 +14,19 @@ from convtune.problem import Problem
 from convtune.runtime import decisions
 from convtune.settings import Settings
 from convtune.tuning.search import best_of, run_trials, trial_mode
-from convtune.tuning.trial import is_out_of_memory, prepare
+from convtune.tuning.trial import is_out_of_memory
 
 # Never dropped: a CUDA graph or the native launcher may hold the addresses of their kernels.
-_plans: dict[tuple[Problem, str, str], Plan] = {}
+_plans: dict[tuple[Problem, str, Limits], Plan] = {}
 
 
 @dataclass
 class Served:
-    """`lean` is the winner without workspace. A plan that was asked for by name is `insisted`."""
+    """`lean` prepares the winner without workspace. A plan asked for by name is `insisted`."""
 
     problem: Problem
     plan: Plan
-    lean: Trial | None = None
-    limits: Limits = field(default_factory=Limits)
+    lean: Callable[[], Plan | None] | None = None
     insisted: bool = False
 
     def run(self, operands: Operands) -> Operands:
@@ -61,7 +61,7 @@ class Served:
 
     @functools.cached_property
     def _lean_plan(self) -> Plan | None:
-        return _plan_for(self.problem, self.lean, self.limits) if self.lean else None
+        return self.lean() if self.lean else None
 
 
 def serve(problem: Problem, settings: Settings) -> Served:
@@ -76,10 +76,12 @@ def serve(problem: Problem, settings: Settings) -> Served:
     if decision is None:
         return Served(problem, stock_plan(problem))
     limits = replace(decisions.limits_of(settings), effort=decision.effort)
-    if plan := _plan_for(problem, decision.best, limits):
+    if plan := _plan_for(problem, decision.best, settings, limits):
         for observe in decisions.observers:
             observe(decision)
-        return Served(problem, plan, decision.best_no_workspace, limits)
+        if (lean := decision.best_no_workspace) is None:
+            return Served(problem, plan)
+        return Served(problem, plan, lambda: _plan_for(problem, lean, settings, limits))
     return Served(problem, stock_plan(problem))
 
 
@@ -88,7 +90,7 @@ def serve_named(problem: Problem, name: str, settings: Settings) -> Served:
     if name == "default":
         return Served(problem, stock_plan(problem), insisted=True)
     trial, limits = profile_named(problem, name, settings), decisions.limits_of(settings)
-    if not trial.ok or (plan := _plan_for(problem, trial, limits)) is None:
+    if not trial.ok or (plan := _plan_for(problem, trial, settings, limits)) is None:
         raise Unsupported(f"{name} cannot run {problem}: {trial.failure}")
     return Served(problem, plan, insisted=True)
 
@@ -101,14 +103,9 @@ def profile_named(problem: Problem, name: str, settings: Settings) -> Trial:
     return best_of(trials) or min(trials, key=lambda trial: trial.error is None)
 
 
-def _plan_for(problem: Problem, trial: Trial, limits: Limits) -> Plan | None:
-    try:
-        algorithm = registry.named(trial.algorithm)
-    except Unsupported:
-        return None
-    key = (problem, trial.label, repr(limits))
+def _plan_for(problem: Problem, trial: Trial, settings: Settings, limits: Limits) -> Plan | None:
+    key = (problem, trial.chain, limits)
     if key in _plans:
         return _plans[key]
-    with trial_mode(problem):
-        plan = prepare(algorithm, problem, trial.config, limits).plan
+    plan = decisions.rebuild(problem, trial, settings, limits).plan
     return plan if plan is None or plan.needs_python else _plans.setdefault(key, plan)

@@ -32,7 +32,9 @@ class Key:
             "registered": {each.name: each.version for each in algorithms if not each.built_in},
         }
         if limits.nesting:
-            scope |= {"nesting": limits.nesting, "own_kernels": limits.own_kernels}
+            # An outer decision rests on this one, so another effort must not replace it.
+            inner = {"own_kernels": limits.own_kernels, "effort": limits.effort}
+            scope |= {"nesting": limits.nesting, **inner}
         sources = {each.name: each.version for each in algorithms if each.built_in}
         environment = environment_of(problem.device) | {"algorithms": _digest(sources)}
         return cls(environment, scope, problem.to_json())

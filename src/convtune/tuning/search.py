@@ -4,7 +4,6 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +11,9 @@ import torch
 from convtune.backends.base import Algorithm, Declined, Limits
 from convtune.decision import Config, Decision, Failure, Trial
 from convtune.errors import NoAlgorithmWorked
-from convtune.hardware import hardware_of, usable_cores
+from convtune.hardware import hardware_of
 from convtune.problem import Problem
+from convtune.threads import parallel_map
 from convtune.tuning.case import Case
 from convtune.tuning.timing import timer_for
 from convtune.tuning.trial import Candidate, Rig, failure_from, prepare
@@ -25,7 +25,6 @@ _MOST_FINALISTS = 5
 _LONG_RUN_SECONDS = 0.02  # A run this long varies little.
 _WORTH_REFINING = 1.25
 _ALWAYS_TRIED = 12  # Of each list, whatever the time: PyTorch's own tuner tries 10.
-_MOST_COMPILERS = 16  # Each may hold a few hundred megabytes.
 
 
 @dataclass(frozen=True)
@@ -117,8 +116,14 @@ class _Search:
 
     def run(self, algorithms: Sequence[Algorithm]) -> tuple[Trial, ...]:
         for algorithm in algorithms:
-            self._try_algorithm(algorithm)
-            self._refine(algorithm, time.perf_counter() + self._budget.refine_seconds)
+            try:
+                self._try_algorithm(algorithm)
+                self._refine(algorithm, time.perf_counter() + self._budget.refine_seconds)
+            except Exception as error:  # In its estimate or its variations.
+                self._rig.case.restore_inputs()  # Raises if the device itself is lost.
+                self._candidates.append(
+                    Candidate(Trial(algorithm.name, failure=failure_from(error)))
+                )
         self._find_one_without_workspace()
         self._give_second_look()
         self._run_finals()
@@ -165,9 +170,7 @@ class _Search:
 
         if algorithm.compiles:
             # All are compiled before any is timed: busy cores would delay the launches.
-            with ThreadPoolExecutor(min(usable_cores(), _MOST_COMPILERS)) as pool:
-                candidates = list(pool.map(prepared, configs))
-            for candidate in candidates:
+            for candidate in parallel_map(prepared, configs):
                 self._examine(candidate)
             return
         for index, config in enumerate(configs):

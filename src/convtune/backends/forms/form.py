@@ -3,7 +3,6 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -23,6 +22,7 @@ from convtune.launch import driver
 from convtune.launch.program import Call, Offset, Slot, relocated
 from convtune.layouts import MAX_ALIGNMENT, dense_strides
 from convtune.problem import Problem
+from convtune.threads import parallel_map
 
 _SLOTS = (Slot.A, Slot.B, Slot.OUT)
 _BUFFER_ALIGNMENT = 512  # That of PyTorch's allocator, which libraries are used to.
@@ -158,9 +158,8 @@ def _compose(rewrite: Rewrite, inner: ProgramPlan, limits: Limits) -> ProgramPla
     def calls_for(copy: Copy | None) -> list[Call]:
         return [loading.call(copy.launch(), problem.device, limits.kernel_dir)] if copy else []
 
-    with ThreadPoolExecutor(len(copies)) as pool:
-        first, second, last = pool.map(calls_for, copies)
-    if not rewrite.views[2].covers:
+    first, second, last = parallel_map(calls_for, copies)
+    if rewrite.copied[2] and not rewrite.views[2].covers:
         last.insert(
             0, driver.zero_call(Slot.OUT, math.prod(problem.shapes[2]) * problem.dtype.itemsize)
         )

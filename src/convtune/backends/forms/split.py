@@ -62,6 +62,8 @@ class Split(Algorithm):
         return 1.15 * hardware.floor(problem) + (2e-5 if problem.device.type == "cuda" else 3e-4)
 
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
+        if declined := nesting_objection(limits, 0):
+            return declined
         axis, count = config.get("axis", -1), config.get("pieces", 0)
         most = {BATCH: problem.input[0], GROUPS: problem.groups, SPACE: problem.input[2]}.get(
             axis, 0
@@ -73,16 +75,14 @@ class Split(Algorithm):
         except InvalidProblem:
             return Declined("one piece would lie wholly in the padding")
         own_bytes = max(_temporary_bytes(problem, piece) for piece in pieces)
-        plans, chains = {}, []
+        inners = {}
         for inner in dict.fromkeys(piece.problem for piece in pieces):
             if isinstance(solved := inner_plan(inner, limits, own_bytes, True), Declined):
                 return solved
-            plans[inner] = solved.plan
-            chains.append(solved.chain)
-        whole = _SplitPlan(problem, pieces, plans)
-        whole.inner = " and ".join(dict.fromkeys(chains))
-        if problem.device.type == "cpu":
-            whole.workspace_bytes = own_bytes + max(p.workspace_bytes or 0 for p in plans.values())
+            inners[inner] = solved
+        whole = _SplitPlan(problem, pieces, {inner: each.plan for inner, each in inners.items()})
+        whole.inner = " and ".join(dict.fromkeys(each.chain for each in inners.values()))
+        whole.workspace_bytes = own_bytes + max(each.workspace_bytes for each in inners.values())
         return whole
 
 

@@ -22,7 +22,7 @@ _OFFERED = {"quick": 8, "normal": 8, "thorough": 24}
 _REFINED = 2
 _REFINED_DEPTHS = 4  # A filter gradient's fifth, which splits nothing, is for tight limits only.
 # Indices are 32 bits wide. The margin is for tiles and halos that reach past a tensor's end.
-_MOST_ELEMENTS = 2**31 - 2**24
+MOST_ELEMENTS = 2**31 - 2**24
 _MOST_WINDOW = 2**16
 
 
@@ -59,7 +59,8 @@ class KernelAlgorithm(Algorithm):
             else:
                 offered.append(design.config)
         return offered or Declined(
-            "no tile of this window fits the GPU's registers and shared memory"
+            f"no tile for weight={problem.weight}, stride={problem.stride} and dilation="
+            f"{problem.dilation} stays within its limits on registers, shared memory and unrolling"
         )
 
     def fastest_possible(self, problem: Problem) -> float:
@@ -130,10 +131,8 @@ def not_for_tensor_cores(problem: Problem) -> Declined | None:
 def _too_large(problem: Problem) -> Declined | None:
     padded = math.prod(axis.size + axis.low + axis.high for axis in problem.axes)
     largest = max(*map(math.prod, problem.shapes), math.prod(problem.input[:2]) * padded)
-    if largest > _MOST_ELEMENTS:
-        return Declined(
-            f"needs tensors of at most {_MOST_ELEMENTS} elements, padded; got {largest}"
-        )
+    if largest > MOST_ELEMENTS:
+        return Declined(f"needs tensors of at most {MOST_ELEMENTS} elements, padded; got {largest}")
     window = max(max(axis.reach, axis.stride, axis.low, axis.high) for axis in problem.axes)
     if window > _MOST_WINDOW:
         return Declined(f"needs reach, stride and padding of at most {_MOST_WINDOW}, got {window}")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from convtune.backends.base import Declined
-from convtune.backends.kernels.algorithm import KernelAlgorithm, not_depthwise
+from convtune.backends.kernels.algorithm import MOST_ELEMENTS, KernelAlgorithm, not_depthwise
 from convtune.backends.kernels.cost import Footprint, Work
 from convtune.backends.kernels.design import Design, SplitDesign
 from convtune.backends.kernels.geometry import Geometry, Slide, ceil_div, even_tile, round_up
@@ -38,6 +38,7 @@ def _spacings(slide: Slide, may_coalesce: bool) -> list[int]:
     if slide.divisor > 1:
         return [1]
     dilation = abs(slide.tap_step) if slide.taps > 1 and slide.scale == 1 else 1
+    dilation = dilation if dilation < slide.result_size else 1
     return sorted({1, dilation, 32 if may_coalesce and slide.result_size >= 128 else 1})
 
 
@@ -102,6 +103,7 @@ class _Tiled(Design):
     def is_feasible(self) -> bool:
         return (
             self.plane_taps <= _MOST_PLANE_TAPS
+            and math.prod(self.tile_counts) * self.channels <= MOST_ELEMENTS
             and self.tile.products <= _MOST_PRODUCTS
             and self.footprint.registers <= _MOST_REGISTERS
             and super().is_feasible()

@@ -58,9 +58,11 @@ class Launch:
     def words(self) -> list[Argument]:
         fields = self.layout()
         packed = bytearray(_rounded_up(fields[-1][1] + 4, 8))
-        for _, offset, value in fields:
-            if isinstance(value, int):
-                struct.pack_into("<I" if value > 0 else "<i", packed, offset, value)
+        for name, offset, value in fields:
+            if isinstance(value, int):  # A number that overflows its field raises.
+                struct.pack_into(
+                    "<I" if name.endswith("multiplier") else "<i", packed, offset, value
+                )
         words: list[Argument] = [word for (word,) in struct.iter_unpack("<q", packed)]
         for _, offset, value in fields:
             if isinstance(value, Offset):
