@@ -12,7 +12,7 @@ import tempfile
 import time
 
 STEPS = 20
-BATCH = 64
+BATCH = 128
 
 
 def train(cache_dir: str, benchmark: bool) -> dict[str, object]:

@@ -77,3 +77,8 @@ def test_a_summary_takes_geometric_means():
             "median_tuning_seconds": 2,
         }
     )
+
+
+def test_a_side_that_does_not_answer_fails_its_problem():
+    with Bench({}, timeout=0.01) as bench, pytest.raises(ConvtuneError, match="no answer within"):
+        bench.measure(Problem((1, 2, 8), (2, 2, 3), device="cpu"))

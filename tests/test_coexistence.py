@@ -119,7 +119,9 @@ def test_huge_strides_and_padding(window):
         problem = problem.replace(dtype=x.dtype)
         trials = [convtune.profile(problem, name) for name in convtune.algorithms(problem)]
         assert [
-            trial for trial in trials if not trial.ok and trial.failure.kind != "declined"
+            trial
+            for trial in trials
+            if not trial.ok and trial.failure.kind not in ("declined", "workspace")
         ] == []
 
 

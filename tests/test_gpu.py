@@ -195,3 +195,10 @@ def test_problems_that_crash_cudnn_are_tuned_without_it(traits):
 
     assert "cudnn" not in convtune.algorithms(problem)
     assert convtune.tune(problem).best.ok
+
+
+def test_general_engines_are_kept_from_very_large_filters():
+    problem = Problem((8, 1, 572, 572), (1, 1, 51, 51), direction="backward_input")
+
+    assert not {"cudnn_fallback", "ALGO_0"} & set(convtune.algorithms(problem))
+    assert sum(trial.algorithm == "cudnn" for trial in convtune.tune(problem).trials) <= 3

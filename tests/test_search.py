@@ -195,3 +195,11 @@ def later():
 threading.Thread(target=later).start()
 """
     assert run_python(script).stdout == "[True]\n"
+
+
+def test_a_hopeless_candidate_ends_its_list(clock):
+    listed = Fake(clock, "listed", 50 * MS, configs=lambda *_: [{"i": i} for i in range(5)])
+
+    tune(Fake(clock, "best", MS), listed)
+
+    assert clock.runs.count("listed") == 1

@@ -27,8 +27,8 @@ class Failure(str):
 class Trial:
     """One configuration of one algorithm on one problem.
 
-    `seconds` is device time, and None for a failure. `host_seconds` is the time that a GPU
-    candidate spends in Python on each call; it is 0 for those that launch without Python.
+    `seconds` is device time, and None for a failure. `host_seconds` is what each call costs the
+    host, for a GPU candidate that is slow to launch, as those in Python are; for others it is 0.
     `inner` is, for a form, the chain that runs its inner problem.
     """
 

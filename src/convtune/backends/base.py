@@ -49,6 +49,7 @@ class Plan(ABC):
 
     workspace_bytes: int | None = None  # None if unknown: the tuner then measures it.
     needs_python: ClassVar[bool] = True  # False if the native launcher can run it alone.
+    launches_slowly: bool = False  # Then its host time counts against it, as Python's does.
     inner: str | None = None  # For a form, what runs its inner problem.
 
     @abstractmethod

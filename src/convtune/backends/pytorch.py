@@ -48,8 +48,10 @@ class PyTorchOtherLayout(Algorithm):
         return _OtherLayoutPlan(problem)
 
     def fastest_possible(self, problem: Problem) -> float:
-        # Every tensor is read or written twice more, to be copied.
-        return 3 * problem.bytes_moved / hardware_of(problem.device).bandwidth
+        # Every tensor is read or written twice more. No library runs groups near the floor.
+        hardware = hardware_of(problem.device)
+        running = hardware.floor(problem) * (1 if problem.groups == 1 else 3)
+        return 2 * problem.bytes_moved / hardware.bandwidth + running
 
 
 def _reads_input(axis: Axis) -> bool:

@@ -22,7 +22,8 @@ _SLOW_SECONDS = 5e-3  # A call this long varies so little that one sample will d
 
 
 class _Worker:
-    def __init__(self, role: Role, settings: Mapping[str, object]) -> None:
+    def __init__(self, role: Role, settings: Mapping[str, object], timeout: float) -> None:
+        self._timeout = timeout
         context = multiprocessing.get_context("spawn")
         self.role = role
         self._pipe, theirs = context.Pipe()
@@ -40,6 +41,8 @@ class _Worker:
 
     def receive(self) -> Any:
         try:
+            if not self._pipe.poll(self._timeout):
+                raise ConvtuneError(f"{self.role}: no answer within {self._timeout:g} s")
             error, result = self._pipe.recv()
         except (EOFError, OSError):
             raise self._lost() from None
@@ -62,7 +65,9 @@ class _Worker:
 
 
 class Bench:
-    def __init__(self, settings: Mapping[str, object]) -> None:
+    def __init__(self, settings: Mapping[str, object], timeout: float = 300.0) -> None:
+        """`timeout` is for one step of one contender. PyTorch's own tuner can stall for longer."""
+        self._timeout = timeout
         Settings.of(**settings)  # A bad value is reported here, not from a worker.
         self._settings = settings
         self._workers: list[_Worker] = []
@@ -116,7 +121,9 @@ class Bench:
 
     def _running(self) -> list[_Worker]:
         if not self._workers:
-            self._workers = [_Worker(role, self._settings) for role in get_args(Role)]
+            self._workers = [
+                _Worker(role, self._settings, self._timeout) for role in get_args(Role)
+            ]
             self._ask_all("start")
             self._environments[self._device] = self._workers[0].ask("describe", self._device)
         return self._workers

@@ -32,7 +32,7 @@ def execute(options: Namespace) -> int:
         _journal(options.output) as write,
         # An empty store, so that tuning times are those of a first run.
         tempfile.TemporaryDirectory(prefix="convtune-", ignore_cleanup_errors=True) as empty,
-        Bench({"cache_dir": empty} | flags) as bench,
+        Bench({"cache_dir": empty} | flags, options.timeout) as bench,
     ):
 
         def measure(entry: Entry) -> Comparison:

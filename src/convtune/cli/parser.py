@@ -14,6 +14,7 @@ _WORKLOAD = (
     "a CSV file, - for standard input, or a built-in workload: small, inception, suite, models, "
     "or one model (resnet50, convnext_tiny, ...)"
 )
+_LONGEST_TIMEOUT = 86400
 
 
 class UsageError(ConvtuneError):
@@ -68,6 +69,13 @@ def _json(parser: argparse.ArgumentParser) -> None:
 
 def _output(parser: argparse.ArgumentParser) -> None:
     help = "append a line of JSON to FILE as each problem finishes"
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=300.0,
+        metavar="SECONDS",
+        help="a problem fails if one side takes longer over one step; default: 300",
+    )
     parser.add_argument("--output", type=Path, metavar="FILE", help=help)
 
 
@@ -141,3 +149,11 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, got {text!r}")
     return int(text)
+
+
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text)) <= _LONGEST_TIMEOUT:
+        raise argparse.ArgumentTypeError(
+            f"must be above 0 and at most {_LONGEST_TIMEOUT}, got {text}"
+        )
+    return seconds

@@ -20,6 +20,7 @@ from convtune.tuning.trial import Candidate, Rig, failure_from, prepare
 
 NEAR_TIE = 1.01
 _FINALIST = 1.12  # Times the best cost.
+_NOTICEABLE_SECONDS = 0.01
 _SLOWEST_ENGINE = 500  # Times the best cost.
 _MOST_FINALISTS = 5
 _LONG_RUN_SECONDS = 0.02  # A run this long varies little.
@@ -37,12 +38,13 @@ class Budget:
     compile_above_floor: float  # Compile only while the best time is this many floors or more.
     skip_margin: float  # Skip an algorithm whose fastest possible time is this many bests.
     lean_seconds: float  # The most that one run of a candidate without workspace may take.
+    hopeless_margin: float = 20.0  # A candidate of this many bests ends its list.
 
 
 BUDGETS = {
     "quick": Budget(0.0, 0.0, 3, math.inf, 1.0, 0.2),
     "normal": Budget(0.05, 0.07, 5, 1.25, 1.0, 1.0),
-    "thorough": Budget(2.0, 4.0, 15, 0.0, 40.0, math.inf),
+    "thorough": Budget(2.0, 4.0, 15, 0.0, 40.0, math.inf, 200.0),
 }
 
 
@@ -177,7 +179,11 @@ class _Search:
             if index >= at_least and time.perf_counter() > deadline and self._ranked():
                 self._untried += [(algorithm, rest) for rest in configs[index:]]
                 return
-            self._examine(prepared(config))
+            self._examine(candidate := prepared(config))
+            # A list starts with its best. Behind a hopeless one, a single run can take minutes.
+            hopeless = max(self._budget.hopeless_margin * self._best_cost(), _NOTICEABLE_SECONDS)
+            if candidate.trial.ok and candidate.trial.cost > hopeless:
+                return
 
     def _examine(self, candidate: Candidate) -> None:
         self._rig.examine(candidate, self._best_cost())

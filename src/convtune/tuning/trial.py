@@ -125,7 +125,7 @@ class Rig:
         candidate.host_seconds = sample.host
         candidate.update(
             seconds=statistics.median(candidate.samples),
-            host_seconds=sample.host if plan.needs_python else 0.0,
+            host_seconds=sample.host if plan.needs_python or plan.launches_slowly else 0.0,
         )
 
     def _check(self, candidate: Candidate, plan: Plan) -> float:

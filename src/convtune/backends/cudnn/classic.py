@@ -64,12 +64,17 @@ class Classic(Algorithm):
                 workspace = described.workspace_bytes(number)
         except (LibraryError, AttributeError) as error:  # The interface is deprecated, and may go.
             return Declined(f"cuDNN does not run it on this problem: {error}")
-        return ProgramPlan(problem, described.calls(number, workspace), workspace, owns=described)
+        plan = ProgramPlan(problem, described.calls(number, workspace), workspace, owns=described)
+        # This interface picks a kernel on each call, which can take hundreds of microseconds.
+        plan.launches_slowly = True
+        return plan
 
     def fastest_possible(self, problem: Problem) -> float:
         return cudnn.fastest_without_tensor_cores(problem) if self.name in _GENERAL else 0.0
 
     def _objection(self, problem: Problem, limits: Limits) -> Declined | None:
+        if self.name in _GENERAL and (declined := cudnn.too_slow_to_try(problem)):
+            return declined
         names = _INTERFACES[problem.direction].algorithms
         largest = max(map(math.prod, problem.shapes))
         rules = {

@@ -30,6 +30,7 @@ class Engines(Algorithm):
 
     name = "cudnn"
     _lists: ClassVar[tuple[Heuristic, ...]] = (Heuristic.A, Heuristic.B)
+    _safe_choices = 3
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         if declined := library.unavailable(problem):
@@ -46,6 +47,8 @@ class Engines(Algorithm):
                 ]
         except LibraryError as error:
             return Declined(f"cuDNN does not take this problem: {error}")
+        if library.too_slow_to_try(problem):  # The general engines are at the lists' ends.
+            allowed = allowed[: self._safe_choices]
         return [_as_config(choice) for choice in allowed] or Declined(
             "cuDNN suggests no such engine"
         )
@@ -98,6 +101,9 @@ class FallbackEngines(Engines):
     name = "cudnn_fallback"
     _lists = (Heuristic.FALLBACK,)
 
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        return library.too_slow_to_try(problem) or super().configs(problem, limits)
+
     def fastest_possible(self, problem: Problem) -> float:
         return library.fastest_without_tensor_cores(problem)
 
@@ -111,7 +117,7 @@ class CompiledEngines(Engines):
 
     def fastest_possible(self, problem: Problem) -> float:
         """Each takes a second to compile. They win on depthwise problems, and on others hardly."""
-        floors = 3 if problem.weight[1] == 1 and problem.groups > 1 else 40
+        floors = 5 if problem.weight[1] == 1 and problem.groups > 1 else 40
         return floors * hardware_of(problem.device).floor(problem)
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import threading
 from typing import Any
 
@@ -20,6 +21,7 @@ CROSS_CORRELATION = 1
 DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 9}
 
 _MAJOR_VERSION = 9
+_MOST_TAPS_FOR_GENERAL_KERNELS = 256
 _handle_lock = threading.Lock()
 _handles: dict[int, int] = {}
 
@@ -77,6 +79,16 @@ def fastest_without_tensor_cores(problem: Problem) -> float:
     hardware = hardware_of(problem.device)
     moving = 4 * problem.bytes_moved / hardware.bandwidth
     return max(problem.operations / hardware.scalar_rate, moving)
+
+
+def too_slow_to_try(problem: Problem) -> Declined | None:
+    """A general kernel can be thousands of times slower than the best, and cannot be stopped."""
+    if (taps := math.prod(problem.weight[2:])) > _MOST_TAPS_FOR_GENERAL_KERNELS:
+        most = _MOST_TAPS_FOR_GENERAL_KERNELS
+        return Declined(
+            f"can take minutes on a filter of over {most} taps, and this one has {taps}"
+        )
+    return None
 
 
 def compute_type(problem: Problem) -> int:

@@ -148,7 +148,7 @@ class Form(Algorithm):
             plan = _compose(rewrite, inner, limits)
         else:
             plan = _TensorForm(rewrite, inner)
-        plan.inner = solved.chain
+        plan.inner, plan.launches_slowly = solved.chain, inner.launches_slowly
         return plan
 
 
