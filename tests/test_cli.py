@@ -226,6 +226,9 @@ def test_bench_tables_and_failures(cli, tiny, tmp_path, monkeypatch):
     class FakeBench(contextlib.nullcontext):
         environment = None
 
+        def __init__(self, settings, timeout):
+            super().__init__()
+
         def __enter__(self):
             return self
 

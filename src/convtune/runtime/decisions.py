@@ -13,7 +13,7 @@ import torch
 
 from convtune import notices, torch_flags
 from convtune.backends import registry
-from convtune.backends.base import Algorithm, Declined, Limits, Solved
+from convtune.backends.base import Algorithm, Declined, Limits, Plan, Solved
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Decision, Failure, Trial
 from convtune.errors import ConvtuneError, NotTuned
@@ -34,6 +34,8 @@ _QUIET_SECONDS = 2.0
 _NEARLY_AS_GOOD = 1.08
 
 _known: dict[tuple[Path, Path, torch.device], Decision] = {}
+# Never dropped: a CUDA graph or the native launcher may hold the addresses of their kernels.
+_plans: dict[tuple[Problem, str, Limits], Plan] = {}
 # Two tunings on one device would time each other.
 _device_locks: defaultdict[torch.device, threading.RLock] = defaultdict(threading.RLock)
 _told_the_user = threading.Event()
@@ -130,11 +132,16 @@ def rebuild(problem: Problem, trial: Trial, settings: Settings, limits: Limits) 
     algorithm = next((each for each in _field(limits) if each.name == trial.algorithm), None)
     if algorithm is None:
         return Candidate(replace(trial, failure=Failure("is not an algorithm", "declined")))
+    key = (problem, trial.chain, limits)
+    if key in _plans:
+        return Candidate(trial, _plans[key])
     looking_up = replace(limits, solve=functools.partial(_solve_inner, settings, False))
     with trial_mode(problem):
         candidate = prepare(algorithm, problem, trial.config, looking_up)
     if candidate.plan is not None and candidate.trial.inner != trial.inner:
         candidate.fail(Failure(f"was checked around {trial.inner}, which has been replaced"))
+    if candidate.plan is not None and not candidate.plan.needs_python:
+        candidate.plan = _plans.setdefault(key, candidate.plan)
     return candidate
 
 

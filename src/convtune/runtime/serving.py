@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from convtune import notices
 from convtune.backends import registry
-from convtune.backends.base import Limits, Operands, Plan
+from convtune.backends.base import Operands, Plan
 from convtune.backends.pytorch import stock_plan
 from convtune.decision import Trial
 from convtune.errors import LibraryError, NoAlgorithmWorked, Unsupported, summary
@@ -15,9 +15,6 @@ from convtune.runtime import decisions
 from convtune.settings import Settings
 from convtune.tuning.search import best_of, run_trials, trial_mode
 from convtune.tuning.trial import is_out_of_memory
-
-# Never dropped: a CUDA graph or the native launcher may hold the addresses of their kernels.
-_plans: dict[tuple[Problem, str, Limits], Plan] = {}
 
 
 @dataclass
@@ -76,12 +73,14 @@ def serve(problem: Problem, settings: Settings) -> Served:
     if decision is None:
         return Served(problem, stock_plan(problem))
     limits = replace(decisions.limits_of(settings), effort=decision.effort)
-    if plan := _plan_for(problem, decision.best, settings, limits):
+    if plan := decisions.rebuild(problem, decision.best, settings, limits).plan:
         for observe in decisions.observers:
             observe(decision)
         if (lean := decision.best_no_workspace) is None:
             return Served(problem, plan)
-        return Served(problem, plan, lambda: _plan_for(problem, lean, settings, limits))
+        return Served(
+            problem, plan, lambda: decisions.rebuild(problem, lean, settings, limits).plan
+        )
     return Served(problem, stock_plan(problem))
 
 
@@ -90,7 +89,7 @@ def serve_named(problem: Problem, name: str, settings: Settings) -> Served:
     if name == "default":
         return Served(problem, stock_plan(problem), insisted=True)
     trial, limits = profile_named(problem, name, settings), decisions.limits_of(settings)
-    if not trial.ok or (plan := _plan_for(problem, trial, settings, limits)) is None:
+    if not trial.ok or (plan := decisions.rebuild(problem, trial, settings, limits).plan) is None:
         raise Unsupported(f"{name} cannot run {problem}: {trial.failure}")
     return Served(problem, plan, insisted=True)
 
@@ -101,11 +100,3 @@ def profile_named(problem: Problem, name: str, settings: Settings) -> Trial:
         trials = run_trials(problem, [algorithm], decisions.limits_of(settings), registry.DEFAULT)
     # Of several failures, one that got as far as running says the most.
     return best_of(trials) or min(trials, key=lambda trial: trial.error is None)
-
-
-def _plan_for(problem: Problem, trial: Trial, settings: Settings, limits: Limits) -> Plan | None:
-    key = (problem, trial.chain, limits)
-    if key in _plans:
-        return _plans[key]
-    plan = decisions.rebuild(problem, trial, settings, limits).plan
-    return plan if plan is None or plan.needs_python else _plans.setdefault(key, plan)

@@ -41,6 +41,7 @@ NAMES = tuple(dict.fromkeys(name for each in _INTERFACES.values() for name in ea
 
 _USES_ATOMICS = ("ALGO_0", "ALGO_3")
 _GENERAL = ("IMPLICIT_GEMM", "GEMM", "DIRECT", *_USES_ATOMICS)
+_FFT_SECONDS_A_GROUP = 10e-6  # They launch several kernels for each group.
 _DEFAULT_MATH, _TENSOR_CORE_MATH, _FMA_MATH = 0, 1, 3
 
 
@@ -70,6 +71,8 @@ class Classic(Algorithm):
         return plan
 
     def fastest_possible(self, problem: Problem) -> float:
+        if self.name.startswith("FFT"):
+            return problem.groups * _FFT_SECONDS_A_GROUP
         return cudnn.fastest_without_tensor_cores(problem) if self.name in _GENERAL else 0.0
 
     def _objection(self, problem: Problem, limits: Limits) -> Declined | None:

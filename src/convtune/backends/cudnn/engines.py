@@ -116,8 +116,14 @@ class CompiledEngines(Engines):
     _lists = (Heuristic.A, Heuristic.B, Heuristic.FALLBACK)
 
     def fastest_possible(self, problem: Problem) -> float:
-        """Each takes a second to compile. They win on depthwise problems, and on others hardly."""
-        floors = 5 if problem.weight[1] == 1 and problem.groups > 1 else 40
+        """Each takes a second to compile, so only kinds of problem where they can win get them."""
+        is_depthwise = problem.weight[1] == 1 and problem.groups > 1
+        is_dense_gradient = (problem.direction, problem.layout, problem.groups) == (
+            "backward_input",
+            "channels_last",
+            1,
+        ) and problem.dtype.itemsize == 2
+        floors = 1.5 if is_dense_gradient else 5 if is_depthwise else 40
         return floors * hardware_of(problem.device).floor(problem)
 
 
