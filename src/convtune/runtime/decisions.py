@@ -21,7 +21,7 @@ from convtune.hardware import hardware_of
 from convtune.launch import native
 from convtune.log.writer import log_tuning
 from convtune.problem import Problem
-from convtune.runtime import state
+from convtune.runtime import progress, state
 from convtune.settings import EFFORTS, Effort, Settings
 from convtune.store.folder import Store
 from convtune.store.key import Key
@@ -30,7 +30,6 @@ from convtune.tuning.search import search, trial_mode
 from convtune.tuning.timing import timer_for
 from convtune.tuning.trial import Candidate, Rig, prepare
 
-_QUIET_SECONDS = 2.0
 _NEARLY_AS_GOOD = 1.08
 
 _known: dict[tuple[Path, Path, torch.device], Decision] = {}
@@ -38,7 +37,6 @@ _known: dict[tuple[Path, Path, torch.device], Decision] = {}
 _plans: dict[tuple[Problem, str, Limits], Plan] = {}
 # Two tunings on one device would time each other.
 _device_locks: defaultdict[torch.device, threading.RLock] = defaultdict(threading.RLock)
-_told_the_user = threading.Event()
 
 # Told of each decision that a convolution is about to be run by, new or stored.
 observers: list[Callable[[Decision], object]] = []
@@ -119,7 +117,7 @@ def find_or_tune(problem: Problem, settings: Settings) -> Decision:
         if decision := _find(problem, settings, limits, settings.effort):
             state.count(hits=1)
             return decision
-        with _notice_if_slow(problem, settings):
+        with progress.notice_if_slow(problem, settings):
             decision = _tune(problem, settings, limits)
         state.count(tuned=1, trials=len(decision.trials), seconds=decision.tuning_seconds)
         if settings.log is not None:
@@ -213,28 +211,3 @@ def _why_unusable(
 def forget() -> None:
     """Drops the decisions in memory, so that the next look-up reads and vets the store's."""
     _known.clear()
-
-
-@contextlib.contextmanager
-def _notice_if_slow(problem: Problem, settings: Settings) -> Iterator[None]:
-    if not settings.verbose or _told_the_user.is_set():
-        yield
-        return
-
-    def tell() -> None:
-        _told_the_user.set()
-        notices.say(
-            f"tuning convolutions for {hardware_of(problem.device).name}; each new shape is tuned "
-            f"once, and remembered in {settings.cache_dir}"
-        )
-
-    alarm = threading.Timer(max(_QUIET_SECONDS - state.stats().tuning_seconds, 0.0), tell)
-    alarm.daemon = True
-    with contextlib.suppress(RuntimeError):  # No thread starts once the main one has returned.
-        alarm.start()
-    try:
-        yield
-    finally:
-        alarm.cancel()
-        if alarm.is_alive():
-            alarm.join()
