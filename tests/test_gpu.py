@@ -10,7 +10,7 @@ from support import favouring
 import convtune
 from convtune import Problem
 from convtune.backends.program_plan import ProgramPlan
-from convtune.runtime import serving
+from convtune.runtime import decisions, serving
 from convtune.settings import Settings
 
 pytestmark = pytest.mark.gpu
@@ -163,7 +163,7 @@ def test_a_stored_engine_is_rebuilt_from_its_numbers():
     problem = Problem((4, 32, 20, 20), (48, 32, 3, 3), dtype="float16", layout="channels_last")
     with favouring("cudnn"):
         convtune.tune(problem)
-    serving.decisions.forget()
+    decisions.forget()
     before = convtune.stats()
 
     served = serving.serve(problem, Settings.of())

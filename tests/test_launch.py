@@ -20,7 +20,7 @@ from convtune.launch.execute import execute_on
 from convtune.launch.program import Call, Offset, Pointer, Program, Result, Slot, float_word
 from convtune.layouts import dense_strides
 from convtune.problem import DIRECTIONS
-from convtune.runtime import serving
+from convtune.runtime import decisions
 from convtune.settings import Settings
 
 BASES = [1000, 2000, 3000, 4000, 5000, 6000]  # a, b, out, bias, workspace and stream.
@@ -153,7 +153,7 @@ def library(launcher, monkeypatch):
         return find_route(*arguments)
 
     monkeypatch.setattr(kernels, "_find_route", counted)
-    monkeypatch.setattr(serving, "_plans", {})
+    monkeypatch.setattr(decisions, "_plans", {})
     registry.add(library)
     with favouring("callbacks"):
         yield library
