@@ -30,6 +30,7 @@ LAYERS = [
     "layouts",
     "torch_flags",
     "settings",
+    "arithmetic",
     "files",
     "notices",
     "errors",

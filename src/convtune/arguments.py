@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from convtune.arithmetic import ceil_div
 from convtune.errors import InvalidProblem
 
 PerAxis = int | Sequence[int]
@@ -71,10 +72,15 @@ def padding_pairs(padding: Padding, same_totals: Sequence[int]) -> Pairs:
     return tuple(pairs)
 
 
+def pad_amounts(pairs: Sequence[Sequence[int]], sign: int = 1) -> list[int]:
+    """(low, high) pairs as torch.nn.functional.pad takes them: flat, the last axis first."""
+    return [sign * amount for pair in reversed(pairs) for amount in pair]
+
+
 def same_totals(sizes: Sequence[int], reach: Sequence[int], stride: Sequence[int]) -> list[int]:
     """The padding, per axis, that gives ceil(size / stride) outputs."""
     return [
-        max((-(-size // step) - 1) * step + span - size, 0)
+        max((ceil_div(size, step) - 1) * step + span - size, 0)
         for size, span, step in zip(sizes, reach, stride, strict=True)
     ]
 

@@ -54,7 +54,9 @@ def conv(
         )
     else:
         pytorchs = (F.conv1d, F.conv2d, F.conv3d)[rank - 1]
-        out = pytorchs(F.pad(x, _pad_amounts(pairs, 1)), weight, bias, stride, 0, dilation, groups)
+        out = pytorchs(
+            F.pad(x, arguments.pad_amounts(pairs)), weight, bias, stride, 0, dilation, groups
+        )
     return out if x.dim() == input.dim() else out.squeeze(0)
 
 
@@ -102,12 +104,12 @@ def conv_transpose(
     if not _is_modelled(x, weight, algorithm):
         pytorchs = (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[rank - 1]
         full = pytorchs(x, weight, None, stride, 0, 0, groups, dilation)
-        out = F.pad(full, _pad_amounts(cuts, -1))
+        out = F.pad(full, arguments.pad_amounts(cuts, -1))
         out = out if bias is None else out + bias.view(-1, *[1] * rank)
     else:
         # Output past the last window is that of further input, all zero.
         beyond = tuple((0, max(-cuts[i][1], 0) // stride[i]) for i in range(rank))
-        source = F.pad(x, _pad_amounts(beyond, 1)) if any(high for _, high in beyond) else x
+        source = F.pad(x, arguments.pad_amounts(beyond)) if any(high for _, high in beyond) else x
         pairs = tuple((low, max(high, 0)) for low, high in cuts)
         window = (stride, pairs, dilation, groups, algorithm)
         out = _convolve(
@@ -203,7 +205,3 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
         return tuple(tensor.shape)
     finally:
         torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
-
-
-def _pad_amounts(pairs: Pairs, sign: int) -> list[int]:
-    return [sign * amount for pair in reversed(pairs) for amount in pair]

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 import torch
 
@@ -17,6 +17,16 @@ Direction = Literal["forward", "backward_input", "backward_filter"]
 DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
+
+THIN_CHANNELS = 8  # Fewer than this cannot fill a tensor core's tile.
+
+
+def by_direction(direction: Direction, first: T, second: T, third: T) -> tuple[T, T, T]:
+    """Turns (input, weight, output) into (a, b, out), and, being its own inverse, back again."""
+    if direction == "forward":
+        return first, second, third
+    return (third, second, first) if direction == "backward_input" else (first, third, second)
 
 
 class Axis(NamedTuple):
@@ -137,11 +147,7 @@ class Problem:
     @property
     def shapes(self) -> tuple[Shape, Shape, Shape]:
         """Of a, b and out."""
-        if self.direction == "forward":
-            return self.input, self.weight, self.output
-        if self.direction == "backward_input":
-            return self.output, self.weight, self.input
-        return self.input, self.output, self.weight
+        return by_direction(self.direction, self.input, self.weight, self.output)
 
     @property
     def bias_size(self) -> int:
@@ -150,6 +156,11 @@ class Problem:
     @property
     def layout_matters(self) -> bool:
         return not all(map(fits_both_layouts, (self.input, self.weight, self.output)))
+
+    @property
+    def channels_innermost(self) -> bool:
+        """Channels-last, or of shapes for which both layouts are the same memory order."""
+        return self.layout == "channels_last" or not self.layout_matters
 
     @property
     def evenly_padded(self) -> bool:

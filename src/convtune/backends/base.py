@@ -109,6 +109,11 @@ class TensorPlan(Plan):
         return operands
 
 
+def not_on_nvidia(problem: Problem) -> Declined | None:
+    is_nvidia = problem.device.type == "cuda" and torch.version.cuda is not None
+    return None if is_nvidia else Declined("needs an NVIDIA GPU")
+
+
 def finish_bias(problem: Problem, operands: Operands) -> None:
     """Adds the bias, or sums its gradient, after a convolution that left it out."""
     if operands.bias is None:

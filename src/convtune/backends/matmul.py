@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from convtune.backends.base import Algorithm, Declined, Limits, Plan
+from convtune.backends.base import Algorithm, Declined, Limits, Plan, not_on_nvidia
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Config
 from convtune.errors import LibraryError
@@ -16,7 +16,7 @@ from convtune.launch import driver
 from convtune.launch.libraries import load_library
 from convtune.launch.program import Argument, Call, Pointer, Slot, float_word
 from convtune.layouts import MAX_ALIGNMENT
-from convtune.problem import Problem
+from convtune.problem import Problem, by_direction
 
 # The numbers of library_types.h and cublas_api.h.
 _DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 14}
@@ -48,13 +48,14 @@ class Matmul(Algorithm):
     name = "matmul"
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        if declined := not_on_nvidia(problem):
+            return declined
         is_pointwise = (
             math.prod(problem.weight[2:]) == 1 and problem.input[2:] == problem.output[2:]
         )
         is_plain = max(problem.stride) == 1 and not any(map(any, problem.padding))
-        by_image = problem.layout == "channels_first" and problem.layout_matters
+        by_image = not problem.channels_innermost
         rules = {
-            "needs an NVIDIA GPU": problem.device.type == "cuda" and torch.version.cuda is not None,
             "needs one group of 1x1 filters, without stride or padding": (
                 is_pointwise and is_plain and problem.groups == 1
             ),
@@ -88,13 +89,9 @@ def _product(problem: Problem) -> list[Argument]:
     """cuBLAS stores by columns, so it is asked for the transposed product, right factor first."""
     filters, channels = problem.weight[:2]
     images, points = problem.input[0], math.prod(problem.input[2:])
-    x_slot, w_slot, y_slot = {
-        "forward": (Slot.A, Slot.B, Slot.OUT),
-        "backward_input": (Slot.OUT, Slot.B, Slot.A),
-        "backward_filter": (Slot.A, Slot.OUT, Slot.B),
-    }[problem.direction]
+    x_slot, w_slot, y_slot = by_direction(problem.direction, Slot.A, Slot.B, Slot.OUT)
     w = _Matrix(w_slot, filters, channels)
-    if problem.layout == "channels_first" and problem.layout_matters:
+    if not problem.channels_innermost:
         x = _Matrix(x_slot, channels, points, channels * points)
         y = _Matrix(y_slot, filters, points, filters * points)
         products = {

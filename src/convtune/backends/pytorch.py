@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from convtune import torch_flags
+from convtune.arguments import pad_amounts
 from convtune.backends import stock
 from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan
 from convtune.decision import Config
@@ -115,7 +116,7 @@ class _PaddedPlan(Plan):
         rest = [(low - e, high - e) for (low, high), e in zip(problem.padding, even, strict=True)]
         sizes = [size + sum(pair) for size, pair in zip(problem.input[2:], rest, strict=True)]
         self._problem = problem
-        self._amounts = [amount for pair in reversed(rest) for amount in pair]
+        self._amounts = pad_amounts(rest)
         self._padded = problem.replace(input=(*problem.input[:2], *sizes), padding=even)
         self._inner = StockPlan(self._padded)
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 import convtune
+from convtune.arguments import pad_amounts
 from convtune.backends.base import Operands
 from convtune.backends.pytorch import stock_plan
 from convtune.decision import Decision
@@ -50,9 +51,9 @@ def torch_call(problem: Problem, operands: Operands) -> Callable[[], Operands]:
     a, b, out, bias = operands
     rank, groups = problem.rank, problem.groups
     even = [min(pair) for pair in problem.padding]
-    rest = [
-        pad - e for pair, e in zip(problem.padding[::-1], even[::-1], strict=True) for pad in pair
-    ]
+    rest = pad_amounts(
+        [(low - min(low, high), high - min(low, high)) for low, high in problem.padding]
+    )
     window = (list(problem.stride), even, list(problem.dilation))
     padded: Callable[[torch.Tensor], torch.Tensor] = lambda x: F.pad(x, rest) if any(rest) else x  # noqa: E731
     backward = torch.ops.aten.convolution_backward.default

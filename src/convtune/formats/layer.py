@@ -10,9 +10,8 @@ import torch
 from convtune import arguments
 from convtune.arguments import Padding, Pairs, PerAxis
 from convtune.errors import InvalidProblem
-from convtune.problem import Problem, Shape
+from convtune.problem import THIN_CHANNELS, Problem, Shape
 
-_THIN = 8  # Fewer channels than this cannot fill a tensor core's tile.
 _MOST_ELEMENTS = 1 << 59  # PyTorch counts bytes in 63 bits.
 _MIRRORED = {"forward": "backward_input", "backward_input": "forward"}
 
@@ -159,6 +158,6 @@ def family_of(weight: Shape, groups: int) -> str:
     rank = len(weight) - 2
     if groups > 1:
         return f"depthwise{rank}d" if weight[1] == 1 else "grouped"
-    if min(weight[:2]) < _THIN:
+    if min(weight[:2]) < THIN_CHANNELS:
         return "thin"
     return "pointwise" if max(weight[2:]) == 1 else f"dense{rank}d"

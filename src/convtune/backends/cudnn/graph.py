@@ -38,7 +38,6 @@ class Heuristic(enum.IntEnum):
 class Note(enum.IntEnum):
     TENSOR_CORE = 0
     DOWN_CONVERTS_INPUTS = 1
-    REDUCED_PRECISION_REDUCTION = 2
     NONDETERMINISTIC = 4
     WINOGRAD_TILE_4 = 6
     WINOGRAD_TILE_6 = 7

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from convtune.backends.base import Declined
+from convtune.backends.base import Declined, not_on_nvidia
 from convtune.errors import LibraryError
 from convtune.hardware import hardware_of
 from convtune.launch import driver
@@ -43,8 +43,8 @@ def _version() -> int:
 
 
 def unavailable(problem: Problem) -> Declined | None:
-    if problem.device.type != "cuda" or torch.version.cuda is None:
-        return Declined("needs an NVIDIA GPU")
+    if declined := not_on_nvidia(problem):
+        return declined
     if _version() // 10000 != _MAJOR_VERSION:
         return Declined(f"needs cuDNN {_MAJOR_VERSION}, and PyTorch has version {_version()}")
     # In cuDNN 9.19 a filter-gradient engine ignores the alignment that it is told, and faults.
@@ -97,7 +97,7 @@ def compute_type(problem: Problem) -> int:
 
 def is_channels_last(problem: Problem) -> bool:
     # Where the layouts coincide, channels-last spares cuDNN its transposes.
-    return problem.layout == "channels_last" or not problem.layout_matters
+    return problem.channels_innermost
 
 
 def strides_of(problem: Problem, shape: Shape) -> Shape:

@@ -18,7 +18,7 @@ class AsForward(Form):
             return Declined(
                 f"needs backward_input at stride 1, got {problem.direction} at {problem.stride}"
             )
-        if problem.layout == "channels_first" and problem.layout_matters:
+        if not problem.channels_innermost:
             return Declined("needs channels-last; it follows the form channels_last for the others")
         if any(max(axis.low, axis.high) >= axis.reach for axis in problem.axes):
             return Declined(f"needs padding narrower than the filter, got {problem.padding}")

@@ -41,7 +41,7 @@ class ChannelsLast(Form):
     name = "channels_last"
 
     def options(self, problem: Problem) -> Sequence[Config] | Declined:
-        if problem.layout == "channels_last" or not problem.layout_matters:
+        if problem.channels_innermost:
             return Declined("the problem is channels-last already")
         return [{}]
 
@@ -55,7 +55,7 @@ class PaddedChannels(Form):
     name = "padded_channels"
 
     def options(self, problem: Problem) -> Sequence[Config] | Declined:
-        if problem.layout == "channels_first" and problem.layout_matters:
+        if not problem.channels_innermost:
             return Declined("needs channels-last; the form channels_last pads the others")
         is_filled = all(padded_count(problem, count) == count for count in problem.weight[:2])
         if is_filled and min(problem.alignment) == MAX_ALIGNMENT:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from convtune.arithmetic import ceil_div
 from convtune.backends.forms.views import View, offset_of
 from convtune.backends.kernels.launches import NULL, Fields, Launch, divisor
 from convtune.launch.program import Offset, Slot
@@ -37,7 +38,7 @@ class Copy:
 
     def launch(self) -> Launch:
         view = self.view
-        reached = [axis for axis, margins in view.margins().items() if any(margins)]
+        reached = [axis for axis, margins in view.margins.items() if any(margins)]
         checked = list(dict.fromkeys([_CHANNEL_AXIS] * self.adds_bias + reached))
         strides = dense_strides(view.outer, self.problem.layout)
 
@@ -84,7 +85,7 @@ class Copy:
             "sizes": sizes,
             "threads": threads,
         }
-        blocks = -(-threads // _THREADS)
+        blocks = ceil_div(threads, _THREADS)
         return Launch("rearrange.cu", self.problem.dtype, constants, blocks, _THREADS, 0, arguments)
 
     def _run(

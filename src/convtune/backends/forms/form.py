@@ -9,6 +9,7 @@ from typing import ClassVar
 
 import torch
 
+from convtune.arithmetic import round_up
 from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, finish_bias
 from convtune.backends.forms.copying import Copy
 from convtune.backends.forms.nesting import inner_plan, nesting_objection
@@ -21,7 +22,7 @@ from convtune.hardware import hardware_of
 from convtune.launch import driver
 from convtune.launch.program import Call, Offset, Slot, relocated
 from convtune.layouts import MAX_ALIGNMENT, dense_strides
-from convtune.problem import Problem
+from convtune.problem import Problem, by_direction
 from convtune.threads import parallel_map
 
 _SLOTS = (Slot.A, Slot.B, Slot.OUT)
@@ -49,12 +50,7 @@ class Rewrite:
     ) -> "Rewrite":
         """From views of the forward tensors."""
         inner = inner_problem(problem, input=input.shape, weight=weight.shape, **window)
-        views = {
-            "forward": (input, weight, output),
-            "backward_input": (output, weight, input),
-            "backward_filter": (input, output, weight),
-        }
-        return cls(problem, inner, views[problem.direction])
+        return cls(problem, inner, by_direction(problem.direction, input, weight, output))
 
     @cached_property
     def copied(self) -> list[bool]:
@@ -70,7 +66,7 @@ class Rewrite:
     @cached_property
     def buffer_bytes(self) -> list[int]:
         sizes = (math.prod(view.shape) * self.outer.dtype.itemsize for view in self.views)
-        padded = (-(-size // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT for size in sizes)
+        padded = (round_up(size, _BUFFER_ALIGNMENT) for size in sizes)
         return [size * copied for size, copied in zip(padded, self.copied, strict=True)]
 
     @property

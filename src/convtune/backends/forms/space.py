@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from convtune.arithmetic import ceil_div
 from convtune.backends.base import Declined
 from convtune.backends.forms.channels import padded_count, with_channels
 from convtune.backends.forms.form import Form, Rewrite
 from convtune.backends.forms.views import View, along, plain_axes, unchanged
 from convtune.decision import Config
-from convtune.problem import Problem
-
-_THIN = 8
+from convtune.problem import THIN_CHANNELS, Problem
 
 
 class SpaceToDepth(Form):
@@ -37,7 +36,7 @@ class SpaceToDepth(Form):
         remainders, shifts, padding, covers = [], {}, list(problem.padding), True
         for index, axis in enumerate(problem.axes, 2):
             if axis.stride > 1:
-                taps = -(-axis.taps // axis.stride)
+                taps = ceil_div(axis.taps, axis.stride)
                 size = axis.outputs + taps - 1
                 remainders.append(along(index, min(axis.stride, axis.taps)))
                 input_axes[index] = [along(index, size, axis.stride)]
@@ -79,7 +78,7 @@ class SpaceToBatch(Form):
         shifts, padding = {}, list(problem.padding)
         for index, axis in enumerate(problem.axes, 2):
             if axis.dilation > 1:
-                outputs = -(-axis.outputs // axis.dilation)
+                outputs = ceil_div(axis.outputs, axis.dilation)
                 input_axes[index] = [along(index, outputs + axis.taps - 1, axis.dilation)]
                 output_axes[index] = [along(index, outputs, axis.dilation)]
                 input_axes[0].append(along(index, axis.dilation))
@@ -100,10 +99,11 @@ class FoldedTaps(Form):
         if problem.direction == "backward_input":
             return Declined("repeats the input's elements, so it cannot give their gradient")
         axes = [0] if problem.rank == 3 and problem.weight[2] > 1 else []
-        if problem.weight[1] < _THIN and problem.groups == 1 and problem.weight[-1] > 1:
+        if problem.weight[1] < THIN_CHANNELS and problem.groups == 1 and problem.weight[-1] > 1:
             axes.append(problem.rank - 1)
         return [{"axis": axis} for axis in axes] or Declined(
-            f"needs taps in depth, or a row of them on under {_THIN} channels; got {problem.weight}"
+            f"needs taps in depth, or a row of them on under {THIN_CHANNELS} channels; "
+            f"got {problem.weight}"
         )
 
     def rewrite(self, problem: Problem, config: Config) -> Rewrite:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import torch
 
+from convtune.arithmetic import ceil_div
 from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, finish_bias
 from convtune.backends.forms.nesting import inner_plan, nesting_objection
 from convtune.decision import Config
 from convtune.errors import InvalidProblem
 from convtune.hardware import hardware_of
 from convtune.layouts import MAX_ALIGNMENT, dense_strides, is_dense
-from convtune.problem import Problem
+from convtune.problem import Problem, by_direction
 
 BATCH, GROUPS, SPACE = 0, 1, 2
 
@@ -38,11 +39,11 @@ class Split(Algorithm):
             return declined
         largest = max(math.prod(problem.input), math.prod(problem.output))
         for_indices = (
-            -(-largest // _MOST_ELEMENTS) if largest > 2 * _MOST_ELEMENTS - (1 << 24) else 1
+            ceil_div(largest, _MOST_ELEMENTS) if largest > 2 * _MOST_ELEMENTS - (1 << 24) else 1
         )
         # Transposing libraries need about one more copy of the operands.
         for_workspace = (
-            -(-problem.bytes_moved // limits.workspace_bytes) if limits.workspace_bytes else 1
+            ceil_div(problem.bytes_moved, limits.workspace_bytes) if limits.workspace_bytes else 1
         )
         is_thorough = limits.effort == "thorough"
         pieces = min(max(for_indices, for_workspace, 1 + is_thorough), _MOST_PIECES)
@@ -87,7 +88,7 @@ class Split(Algorithm):
 
 
 def _ranges(size: int, count: int) -> list[tuple[int, int]]:
-    length = -(-size // count)
+    length = ceil_div(size, count)
     return [(start, min(length, size - start)) for start in range(0, size, length)]
 
 
@@ -106,14 +107,13 @@ def _pieces(problem: Problem, axis: int, count: int) -> list[_Piece]:
             cuts.append(
                 (((2, *inputs), None, (2, *outputs)), {"padding": (pair, *problem.padding[1:])})
             )
-    order = {"forward": (0, 1, 2), "backward_input": (2, 1, 0), "backward_filter": (0, 2, 1)}
     pieces = []
     for each, changes in cuts:
         input, weight = _cut_shape(problem.input, each[0]), _cut_shape(problem.weight, each[1])
         inner = problem.replace(
             input=input, weight=weight, bias=False, alignment=[MAX_ALIGNMENT] * 2, **changes
         )
-        pieces.append(_Piece(inner, [each[index] for index in order[problem.direction]]))
+        pieces.append(_Piece(inner, by_direction(problem.direction, *each)))
     return pieces
 
 

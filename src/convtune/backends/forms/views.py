@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
+from convtune.arguments import pad_amounts
 from convtune.layouts import Layout, dense_strides
 from convtune.problem import Shape
 
@@ -51,6 +53,7 @@ class View:
     def size(self, axis: int) -> int:
         return 1 if axis == DIAGONAL else self.outer[axis]
 
+    @cached_property
     def margins(self) -> dict[int, tuple[int, int]]:
         """How far the view reaches beyond each outer axis, before it and behind it."""
         margins = {}
@@ -62,7 +65,7 @@ class View:
         return margins
 
     def is_identity(self, outer_layout: Layout, inner_layout: Layout) -> bool:
-        if any(map(any, self.margins().values())) or any(self.shifts.values()):
+        if self._is_padded or any(self.shifts.values()):
             return False
         strides, expected = dense_strides(self.outer, outer_layout), 1
         for digit in reversed(self.digits(inner_layout)):
@@ -73,19 +76,21 @@ class View:
 
     def temporary_elements(self) -> int:
         """The most that `gather` and `scatter` hold at once."""
-        padded = math.prod(self.size(axis) + sum(pair) for axis, pair in self.margins().items())
+        padded = math.prod(self.size(axis) + sum(pair) for axis, pair in self.margins.items())
         return padded + math.prod(self.shape)
 
     def gather(self, outer: torch.Tensor, inner: torch.Tensor, layout: Layout) -> None:
         padded = (
-            F.pad(outer.unsqueeze(-1), self._amounts()) if self._is_padded else outer.unsqueeze(-1)
+            F.pad(outer.unsqueeze(-1), pad_amounts([*self.margins.values()]))
+            if self._is_padded
+            else outer.unsqueeze(-1)
         )
         seen, backwards = self._strided(padded, layout)
         _memory(inner, seen.shape).copy_(seen.flip(backwards) if backwards else seen)
 
     def scatter(self, inner: torch.Tensor, outer: torch.Tensor, layout: Layout) -> None:
         whole = outer.unsqueeze(-1)
-        sizes = [self.size(axis) + sum(pair) for axis, pair in self.margins().items()]
+        sizes = [self.size(axis) + sum(pair) for axis, pair in self.margins.items()]
         padded = outer.new_empty(sizes) if self._is_padded else whole
         if not self.covers:
             padded.zero_()
@@ -93,22 +98,19 @@ class View:
         given = _memory(inner, seen.shape)
         seen.copy_(given.flip(backwards) if backwards else given)
         if self._is_padded:
-            for axis, (before, _) in self.margins().items():
+            for axis, (before, _) in self.margins.items():
                 padded = padded.narrow(axis, before, self.size(axis))
             whole.copy_(padded)
 
     @property
     def _is_padded(self) -> bool:
-        return any(map(any, self.margins().values()))
-
-    def _amounts(self) -> list[int]:
-        return [amount for pair in reversed(self.margins().values()) for amount in pair]
+        return any(map(any, self.margins.values()))
 
     def _strided(self, padded: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, list[int]]:
         """Strides cannot be negative, so such digits run backwards here, and are returned too."""
         strides, digits = padded.stride(), self.digits(layout)
         start = padded.storage_offset()
-        for axis, (before, _) in self.margins().items():
+        for axis, (before, _) in self.margins.items():
             start += (self.shifts.get(axis, 0) + before) * strides[axis]
         steps = [sum(step * strides[axis] for axis, step in d.moves.items()) for d in digits]
         backwards = [index for index, step in enumerate(steps) if step < 0]

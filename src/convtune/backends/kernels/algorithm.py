@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import torch
 
-from convtune.backends.base import Algorithm, Declined, Limits, Plan
+from convtune.backends.base import Algorithm, Declined, Limits, Plan, not_on_nvidia
 from convtune.backends.kernels import launches, loading
 from convtune.backends.kernels.design import Design
 from convtune.backends.kernels.geometry import Geometry
@@ -40,7 +40,7 @@ class KernelAlgorithm(Algorithm):
         """Why this family cannot run the problem on any GPU."""
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
-        if declined := _not_on_a_gpu(problem):
+        if declined := not_on_nvidia(problem):
             return declined
         if not limits.own_kernels:
             return Declined("gains nothing from the form around this problem")
@@ -84,7 +84,7 @@ class KernelAlgorithm(Algorithm):
         return design if design.is_feasible() else Declined(f"{dict(config)} does not fit this GPU")
 
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
-        if declined := _not_on_a_gpu(problem):
+        if declined := not_on_nvidia(problem):
             return declined
         design = self.design(problem, hardware_of(problem.device), config)
         if isinstance(design, Declined):
@@ -109,11 +109,6 @@ def beyond_kernels(problem: Problem, hardware: Hardware) -> Declined | None:
     if problem.dtype == torch.float64:
         return Declined("needs float16, bfloat16 or float32, got float64")
     return _too_large(problem)
-
-
-def _not_on_a_gpu(problem: Problem) -> Declined | None:
-    is_nvidia = problem.device.type == "cuda" and torch.version.cuda is not None
-    return None if is_nvidia else Declined("needs an NVIDIA GPU")
 
 
 def not_depthwise(problem: Problem) -> Declined | None:

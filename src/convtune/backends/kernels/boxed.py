@@ -4,10 +4,10 @@ import functools
 import math
 from abc import abstractmethod
 
+from convtune.arithmetic import ceil_div
 from convtune.backends.kernels.boxes import Box, Tile
 from convtune.backends.kernels.cost import Work
 from convtune.backends.kernels.design import Design, SplitDesign
-from convtune.backends.kernels.geometry import ceil_div
 from convtune.backends.kernels.launches import Constants, Fields, divisor, tiling
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.kernels.cost import Work
-from convtune.backends.kernels.geometry import Geometry, View, ceil_div, round_up
+from convtune.backends.kernels.geometry import Geometry, View
 from convtune.backends.kernels.launches import Constants
 
 _SECTOR_BYTES = 32

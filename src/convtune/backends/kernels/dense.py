@@ -9,12 +9,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.base import Declined
 from convtune.backends.kernels.algorithm import KernelAlgorithm
 from convtune.backends.kernels.boxes import Channels
 from convtune.backends.kernels.cost import Footprint, Work
 from convtune.backends.kernels.design import sum_splits
-from convtune.backends.kernels.geometry import Geometry, ceil_div, even_tile, round_up
+from convtune.backends.kernels.geometry import Geometry, even_tile
 from convtune.backends.kernels.launches import Constants, Fields, Schedule, divisor
 from convtune.backends.kernels.strips import (
     StripConvolution,
@@ -25,9 +26,8 @@ from convtune.backends.kernels.strips import (
 )
 from convtune.decision import Config
 from convtune.launch.program import Offset, Slot
-from convtune.problem import Problem
+from convtune.problem import THIN_CHANNELS, Problem
 
-_THIN = 8
 _MOST_SOURCES = 512  # In one box.
 _MOST_PART_BYTES = 1 << 26
 
@@ -186,9 +186,9 @@ class ImplicitGemm(KernelAlgorithm):
     filter_gradient = _FilterGradient
 
     def objection(self, problem: Problem) -> Declined | None:
-        if problem.groups != 1 or min(problem.weight[:2]) < _THIN:
+        if problem.groups != 1 or min(problem.weight[:2]) < THIN_CHANNELS:
             return Declined(
-                f"needs one group of at least {_THIN} channels in and out, "
+                f"needs one group of at least {THIN_CHANNELS} channels in and out, "
                 f"got groups={problem.groups} and weight={problem.weight}"
             )
         return not_for_strips(problem)
@@ -201,9 +201,9 @@ class Thin(ImplicitGemm):
     optimism = 0.5
 
     def objection(self, problem: Problem) -> Declined | None:
-        if problem.groups != 1 or min(problem.weight[:2]) >= _THIN:
+        if problem.groups != 1 or min(problem.weight[:2]) >= THIN_CHANNELS:
             return Declined(
-                f"needs one group of under {_THIN} channels in or out, "
+                f"needs one group of under {THIN_CHANNELS} channels in or out, "
                 f"got groups={problem.groups} and weight={problem.weight}"
             )
         return not_for_strips(problem)

@@ -5,11 +5,12 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.base import Declined
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS, KernelAlgorithm, not_depthwise
 from convtune.backends.kernels.cost import Footprint, Work
 from convtune.backends.kernels.design import Design, SplitDesign
-from convtune.backends.kernels.geometry import Geometry, Slide, ceil_div, even_tile, round_up
+from convtune.backends.kernels.geometry import Geometry, Slide, even_tile
 from convtune.backends.kernels.launches import Constants, Fields, divisor, tiling
 from convtune.backends.kernels.register_tile import RegisterTile, tiled_axis
 from convtune.decision import Config

@@ -6,8 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+from convtune.arithmetic import ceil_div
 from convtune.backends.kernels import cost
-from convtune.backends.kernels.geometry import Geometry, ceil_div
+from convtune.backends.kernels.geometry import Geometry
 from convtune.backends.kernels.launches import NULL, Constants, Fields, Launch, Schedule, divisor
 from convtune.decision import Config
 from convtune.hardware import Hardware

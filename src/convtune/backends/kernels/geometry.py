@@ -4,18 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.kernels.launches import Fields
 from convtune.launch.program import Slot
 from convtune.layouts import MAX_ALIGNMENT, dense_strides
 from convtune.problem import Axis, Problem
-
-
-def ceil_div(number: int, divisor: int) -> int:
-    return -(-number // divisor)
-
-
-def round_up(number: int, step: int) -> int:
-    return ceil_div(number, step) * step
 
 
 def even_tile(size: int, most: int, step: int = 1) -> int:

@@ -4,10 +4,11 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from convtune.arithmetic import round_up
 from convtune.backends.base import Declined
 from convtune.backends.kernels.algorithm import KernelAlgorithm
 from convtune.backends.kernels.boxes import Channels
-from convtune.backends.kernels.geometry import Geometry, round_up
+from convtune.backends.kernels.geometry import Geometry
 from convtune.backends.kernels.strips import (
     StripConvolution,
     StripGradient,

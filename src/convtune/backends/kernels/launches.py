@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from convtune.arithmetic import round_up
 from convtune.launch.program import Argument, Offset, Slot
 
 _SOURCES = Path(__file__).with_name("cuda")
@@ -57,7 +58,7 @@ class Launch:
 
     def words(self) -> list[Argument]:
         fields = self.layout()
-        packed = bytearray(_rounded_up(fields[-1][1] + 4, 8))
+        packed = bytearray(round_up(fields[-1][1] + 4, 8))
         for name, offset, value in fields:
             if isinstance(value, int):  # A number that overflows its field raises.
                 struct.pack_into(
@@ -130,14 +131,10 @@ def _alignment(value: Any) -> int:
 def _lay_out(value: Any, name: str, offset: int, fields: list[Any]) -> int:
     """Returns the offset behind the value."""
     alignment = _alignment(value)
-    offset = _rounded_up(offset, alignment)
+    offset = round_up(offset, alignment)
     if not (members := _members(value)):
         fields.append((name, offset, Offset(value, 0) if isinstance(value, Slot) else value))
         return offset + alignment
     for key, inner in members.items():
         offset = _lay_out(inner, f"{name}{key}".lstrip("."), offset, fields)
-    return _rounded_up(offset, alignment)
-
-
-def _rounded_up(number: int, step: int) -> int:
-    return -(-number // step) * step
+    return round_up(offset, alignment)

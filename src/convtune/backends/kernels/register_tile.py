@@ -6,7 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from convtune.backends.kernels.geometry import Geometry, Slide, ceil_div
+from convtune.arithmetic import ceil_div
+from convtune.backends.kernels.geometry import Geometry, Slide
 from convtune.backends.kernels.launches import Constants
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from convtune.arithmetic import ceil_div
 from convtune.backends.portable.correlation import Block, Correlation
 from convtune.backends.portable.precision import summing_dtype
 from convtune.problem import Problem, Shape
@@ -72,7 +73,7 @@ class Method(ABC):
 
     def tiles(self, outputs: Sequence[int]) -> Shape:
         """How many tiles cover these outputs, along each axis."""
-        return tuple(-(-count // tile) for count, tile in zip(outputs, self.tile, strict=True))
+        return tuple(ceil_div(count, tile) for count, tile in zip(outputs, self.tile, strict=True))
 
 
 def flip_taps(w: torch.Tensor) -> torch.Tensor:

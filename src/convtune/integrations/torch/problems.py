@@ -8,7 +8,7 @@ import torch
 
 from convtune import arguments, torch_flags
 from convtune.layouts import LAYOUTS, MAX_ALIGNMENT, Layout, alignment_of, is_dense, is_misaligned
-from convtune.problem import Direction, Problem
+from convtune.problem import Direction, Problem, by_direction
 
 
 class Window(NamedTuple):
@@ -80,11 +80,7 @@ def problem_of(
     layout: Layout,
 ) -> Problem | None:
     """None for a transposed convolution whose output padding reaches past its last window."""
-    input, weight, output = {
-        "forward": (a.shape, b.shape, result_shape),
-        "backward_input": (result_shape, b.shape, a.shape),
-        "backward_filter": (a.shape, result_shape, b.shape),
-    }[task.direction]
+    input, weight, output = by_direction(task.direction, a.shape, b.shape, result_shape)
     rank = len(input) - 2
     low = arguments.per_axis("padding", window.padding, rank, 0)
     high = low
