@@ -1,10 +1,11 @@
-"""A View's gather or scatter as one launch of kernels/cuda/rearrange.cu."""
+"""A View's gather or scatter as one launch of rearrange.cu or slabs.cu, in kernels/cuda."""
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from convtune.arithmetic import ceil_div
+from convtune.backends.forms.slabs import cut_into_slabs
 from convtune.backends.forms.views import View, offset_of
 from convtune.backends.kernels.launches import NULL, Fields, Launch, divisor
 from convtune.launch.program import Offset, Slot
@@ -24,6 +25,15 @@ class _Digit(NamedTuple):
         return _Digit(size, tuple(factor * step for step in self.move))
 
 
+class _Walk(NamedTuple):
+    """A view in terms of memory. The digits are in the inner tensor's order, the fastest first."""
+
+    digits: list[_Digit]
+    start: tuple[int, ...]
+    sizes: list[int]  # Of the checked coordinates.
+    is_checked: bool
+
+
 @dataclass(frozen=True)
 class Copy:
     """`problem` is the outer one. `alignment` is that of the outer tensor's address."""
@@ -37,6 +47,10 @@ class Copy:
     adds_bias: bool = False
 
     def launch(self) -> Launch:
+        walk = self._walk()
+        return self._in_slabs(walk) or self._in_patches(walk)
+
+    def _walk(self) -> _Walk:
         view = self.view
         reached = [axis for axis, margins in view.margins.items() if any(margins)]
         checked = list(dict.fromkeys([_CHANNEL_AXIS] * self.adds_bias + reached))
@@ -45,15 +59,39 @@ class Copy:
         def move(inner: int, moves: dict[int, int]) -> tuple[int, ...]:
             return inner, offset_of(moves, strides), *([moves.get(a, 0) for a in checked] or [0])
 
-        digits: list[_Digit] = []  # The fastest first, and merged where they can be.
+        digits: list[_Digit] = []
         for size, moves in reversed(view.digits(self.inner_layout)):
-            digit = _Digit(size, move(math.prod(d.size for d in digits), dict(moves)))
-            if digits and digits[-1].times(digits[-1].size, size) == digit:
-                digit = digits[-1]._replace(size=digits.pop().size * size)
-            digits.append(digit)
-        digits = digits or [_Digit(1, move(1, {}))]
+            digits.append(_Digit(size, move(math.prod(d.size for d in digits), dict(moves))))
         start, sizes = move(0, dict(view.shifts)), [view.size(axis) for axis in checked] or [1]
+        return _Walk(_merged(digits) or [_Digit(1, move(1, {}))], start, sizes, bool(reached))
 
+    def _in_slabs(self, walk: _Walk) -> Launch | None:
+        """For [batch][channels][plane] outside and [batch][plane][channels] inside."""
+        if walk.is_checked or any(walk.start) or len(walk.digits) not in (2, 3):
+            return None
+        channels, plane, batch, *_ = [digit.size for digit in walk.digits] + [1]
+        moves = [(1, plane, int(self.adds_bias)), (channels, 1, 0), (channels * plane,) * 2 + (0,)]
+        if [digit.move for digit in walk.digits] != moves[: len(walk.digits)]:
+            return None
+        chunk = MAX_ALIGNMENT // self.problem.dtype.itemsize
+        patches_are_wide = plane % chunk == 0
+        if patches_are_wide or channels % chunk or self.alignment < MAX_ALIGNMENT:
+            return None
+        if (slabs := cut_into_slabs(batch, channels // chunk, plane)) is None:
+            return None
+        constants = self._constants() | {
+            "PLANE": plane,
+            "PITCH": slabs.pitch,
+            "BUNDLES": slabs.bundles,
+            "ABREAST": slabs.abreast,
+            "WALKERS": slabs.walkers,
+        }
+        counts = {"bundles_per_entry": divisor(channels // chunk), "bundles": slabs.total}
+        grid = slabs.blocks, slabs.threads, slabs.shared_bytes
+        return Launch("slabs.cu", self.problem.dtype, constants, *grid, self._addresses() | counts)
+
+    def _in_patches(self, walk: _Walk) -> Launch:
+        (digits, start, sizes, is_checked), mirrored = _forwards(walk)
         contiguous = next((d for d in digits if d.move[1] == 1), digits[0])
         run = self._run(contiguous, digits, start, sizes)
         lines = math.gcd(digits[0].size, MAX_ALIGNMENT // self.problem.dtype.itemsize)
@@ -63,30 +101,34 @@ class Copy:
             run = 1
         order = _thread_order(digits, contiguous, run, lines)
         threads = math.prod(digit.size for digit in order)
-        constants = {
+        constants = self._constants() | {
             "THREADS": _THREADS,
-            "GATHERS": self.outer != Slot.OUT,
             "DIGITS": len(order),
             "CHECKS": len(sizes),
-            "IS_CHECKED": bool(reached),
+            "IS_CHECKED": is_checked,
+            "MIRRORED": mirrored.size,
             "LINES": lines,
             "RUN": run,
-            "HAS_BIAS": self.adds_bias,
             "RUN_HAS_CHANNELS": self.adds_bias and contiguous.move[2] == 1,
         }
-        arguments = {
-            "inner": self.inner,
-            "outer": self.outer,
-            "bias": Slot.BIAS if self.adds_bias else NULL,
+        arguments = self._addresses() | {
             "digits": [{"count": divisor(d.size), "move": _fields(d.move)} for d in order],
             "start": _fields(start),
             "line": _fields(digits[0].move),
             "run": _fields(contiguous.move),
+            "mirrored_step": divisor(mirrored.move[0]),
             "sizes": sizes,
             "threads": threads,
         }
         blocks = ceil_div(threads, _THREADS)
         return Launch("rearrange.cu", self.problem.dtype, constants, blocks, _THREADS, 0, arguments)
+
+    def _constants(self) -> dict[str, object]:
+        return {"GATHERS": self.outer != Slot.OUT, "HAS_BIAS": self.adds_bias}
+
+    def _addresses(self) -> dict[str, object]:
+        bias = Slot.BIAS if self.adds_bias else NULL
+        return {"inner": self.inner, "outer": self.outer, "bias": bias}
 
     def _run(
         self, contiguous: _Digit, digits: list[_Digit], start: tuple[int, ...], sizes: list[int]
@@ -98,6 +140,32 @@ class Copy:
         moved = [i for i, step in enumerate(contiguous.move) if i and step]
         multiples = [move[i] for move in others for i in moved] + [sizes[i - 2] for i in moved[1:]]
         return math.gcd(self.alignment // self.problem.dtype.itemsize, contiguous.size, *multiples)
+
+
+def _merged(digits: list[_Digit]) -> list[_Digit]:
+    merged: list[_Digit] = []
+    for digit in digits:
+        if merged and merged[-1].times(merged[-1].size, digit.size) == digit:
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * digit.size)
+        else:
+            merged.append(digit)
+    return merged
+
+
+def _forwards(walk: _Walk) -> tuple[_Walk, _Digit]:
+    """Turns around a digit that reads the outer tensor backwards, so that vectors can lie along it.
+
+    The kernel mirrors that digit of each inner offset instead. It has size 1 if there is none.
+    """
+    fastest, *slower = walk.digits
+    backwards = next((digit for digit in slower if digit.move[1] == -1), None)
+    if backwards is None or any(digit.move[1] == 1 for digit in walk.digits):
+        return walk, fastest._replace(size=1)
+    inner, *others = backwards.move
+    turned = _Digit(backwards.size, (inner, *(-step for step in others)))
+    end = (at + (turned.size - 1) * step for at, step in zip(walk.start[1:], others, strict=True))
+    digits = _merged([turned if digit is backwards else digit for digit in walk.digits])
+    return walk._replace(digits=digits, start=(0, *end)), turned
 
 
 def _thread_order(digits: list[_Digit], contiguous: _Digit, run: int, lines: int) -> list[_Digit]:

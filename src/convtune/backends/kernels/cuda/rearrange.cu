@@ -6,7 +6,8 @@
 //
 // Layout: a thread moves LINES vectors of RUN elements, contiguous in the outer tensor. The lines
 // are neighbours in the inner one, so the patch is transposed in registers. With one line, the
-// vector is contiguous in both.
+// vector is contiguous in both. One digit of the inner offset, of size MIRRORED, counts backwards:
+// that reverses a filter's taps while the outer tensor is still read forwards, in vectors.
 //
 // Bound: memory bandwidth. Aim for the time of a plain copy.
 
@@ -27,6 +28,7 @@ struct Arguments {
   const Element* bias;
   Digit digits[DIGITS];
   Move start, line, run;
+  Divisor mirrored_step;
   int sizes[CHECKS];
   int threads;
 };
@@ -55,7 +57,13 @@ KERNEL(THREADS, 1) run(const Arguments args) {
     }
   }
   const auto outer = [&](int line) { return args.outer + (at.outer + line * args.line.outer); };
-  const auto inner = [&](int i) { return args.inner + (at.inner + i * args.run.inner); };
+  const auto inner = [&](int i) {
+    const int offset = at.inner + i * args.run.inner;
+    int slower = offset;
+    split_off(slower, args.mirrored_step);
+    const int digit = split_off<MIRRORED>(slower);
+    return args.inner + (offset + (MIRRORED - 1 - 2 * digit) * args.mirrored_step.value);
+  };
 
   Vector<RUN> lines[LINES];
   if constexpr (GATHERS) {
