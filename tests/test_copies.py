@@ -52,7 +52,7 @@ def ragged_transpose(seed):
 def run_on(device, launch, operands, workspace):
     if device == "cpu":
         return emulator.run(Schedule([launch]), operands, False, workspace)
-    program = Program([loading.call(launch, workspace.device, None)])
+    program = Program(loading.calls(launch, workspace.device, None))
     return execute(program, workspace.device, [t.data_ptr() for t in (*operands, workspace)])
 
 
