@@ -141,7 +141,7 @@ def test_a_sample_of_copies(form, limits):
             if copy is not None:
                 got, wanted = (rewrite.inner.empty(copy.view.shape) for _ in range(2))
                 launch = dataclasses.replace(copy, inner=Offset(Slot.OUT, 0)).launch()
-                call = loading.call(launch, problem.device, limits.kernel_dir)
-                ProgramPlan(problem, [call]).run(Operands(*operands[:2], got))
+                calls = loading.calls(launch, problem.device, limits.kernel_dir)
+                ProgramPlan(problem, calls).run(Operands(*operands[:2], got))
                 copy.view.gather(outer, wanted, rewrite.inner.layout)
                 assert torch.equal(got, wanted), problem

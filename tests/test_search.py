@@ -203,3 +203,16 @@ def test_a_hopeless_candidate_ends_its_list(clock):
     tune(Fake(clock, "best", MS), listed)
 
     assert clock.runs.count("listed") == 1
+
+
+@pytest.mark.parametrize(("launch", "winner"), [(20e-6, "eager"), (120e-6, "steady")])
+def test_a_slow_launch_counts_against_a_plan_of_c_calls(clock, monkeypatch, launch, winner):
+    class Launched(TensorPlan):
+        needs_python, launch_seconds = False, launch
+
+    monkeypatch.setattr(clock, "sample", lambda run, *_: run() and Sample(clock.claimed, launch))
+    steady, eager = Fake(clock, "steady", 60e-6), Fake(clock, "eager", 50e-6)
+    monkeypatch.setattr(TensorPlan, "needs_python", False)
+    eager.prepare = lambda problem, *_: Launched(problem, eager.fill, 0)
+
+    assert search.search(PROBLEM, [steady, eager], Limits()).best.algorithm == winner

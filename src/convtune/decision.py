@@ -27,8 +27,8 @@ class Failure(str):
 class Trial:
     """One configuration of one algorithm on one problem.
 
-    `seconds` is device time, and None for a failure. `host_seconds` is what each call costs the
-    host, for a GPU candidate that is slow to launch, as those in Python are; for others it is 0.
+    `seconds` is device time, and None for a failure. `host_seconds` is the host time that counts
+    against a GPU candidate: all of it for one in Python, and for others what exceeds a usual launch.
     `inner` is, for a form, the chain that runs its inner problem.
     """
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import hashlib
 import shutil
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
@@ -53,9 +54,25 @@ def _entry(launch):
         for name, offset, _ in launch.layout()
     ]
     checks.append(f"static_assert(sizeof(Arguments) <= {8 * len(launch.words())});")
-    entry = 'extern "C" void entry(const void* packed) { run(*(const Arguments*)packed); }'
-    source = "\n".join([launch.source((HERE / "intrinsics.h").read_text()), *checks, entry])
+    kinds = ["Arguments", *["TensorMap"] * len(launch.maps)]
+    parameters = ", ".join(f"*(const {kind}*)given[{i}]" for i, kind in enumerate(kinds))
+    entry = f'extern "C" void entry(const void* const* given) {{ run({parameters}); }}'
+    headers = ["intrinsics.h", *["hopper.h"] * bool(launch.prelude)]
+    intrinsics = "".join((HERE / name).read_text() for name in headers)
+    source = "\n".join([launch.source(intrinsics), *checks, entry])
     return ctypes.cast(ctypes.CDLL(_build(source, "-O0")).entry, ctypes.c_void_p).value
+
+
+def _parameters(launch):
+    pointers = [Pointer(launch.words())]
+    for each in launch.maps:
+        numbers = [len(each.sizes), each.rows, each.row_bytes]
+        for values, room in ((each.sizes, 5), (each.lower, 3), (each.upper, 3), (each.strides, 4)):
+            numbers += [*values, *[0] * (room - len(values))]
+        pointers.append(
+            Pointer([each.address, *struct.unpack("<9q", struct.pack("<18i", *numbers))])
+        )
+    return Pointer(pointers)
 
 
 def run(schedule, operands, sums_bias, workspace=None):
@@ -72,7 +89,7 @@ def run(schedule, operands, sums_bias, workspace=None):
     calls = [
         Call(
             runtime.emulator_launch,
-            [_entry(each), each.blocks, each.threads, each.shared_bytes, Pointer(each.words())],
+            [_entry(each), each.blocks, each.threads, each.shared_bytes, _parameters(each)],
         )
         for each in schedule.launches
     ]

@@ -30,6 +30,8 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long>(a) * b >> 32; }
 inline void __syncthreads() { emulator_barrier(); }
 inline char* shared_memory() { return emulator_shared(); }
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() {}
 inline void finish_copies() { emulator_finish_copies(); }
 
 template <class T>

@@ -3,11 +3,13 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <numeric>
 #include <vector>
 
 namespace {
@@ -26,11 +28,17 @@ struct Copy {
   int bytes;
 };
 
+struct Product {
+  float* sums;
+  int width, left, right, row_bytes, kind, group;
+};
+
 struct Thread {
   ucontext_t context;
   std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
   std::vector<Copy> copies;
-  long barriers, exchanges;
+  std::vector<Product> products;
+  long barriers, exchanges, groups;
   bool done;
 };
 
@@ -44,8 +52,8 @@ Thread threads[1024];
 Warp warps[32];
 std::vector<Buffer> buffers;
 ucontext_t scheduler;
-void (*kernel)(const void*);
-const void* arguments;
+void (*kernel)(const void* const*);
+const void* const* arguments;
 long released_barriers, progress;
 int fault;
 
@@ -116,6 +124,48 @@ unsigned emulator_narrow(float value, bool bfloat16) {
   return (word >> 16 & 0x8000) | unsigned(std::min((exponent + 14) * 1024 + steps, float(0x7c00)));
 }
 
+void emulator_yield(bool has_progressed) {
+  if (has_progressed) ++progress;
+  else yield();
+}
+
+void emulator_start_product(float* sums, int width, int left, int right, int row_bytes, int kind) {
+  Thread& thread = threads[threadIdx.x];
+  thread.products.push_back({sums, width, left, right, row_bytes, kind, int(thread.groups)});
+}
+
+void emulator_end_products() { ++threads[threadIdx.x].groups; }
+
+// Kinds are float16, bfloat16 and float32.
+static std::array<float, 16> read_row(const Product& product, int start, int row) {
+  std::array<float, 16> values = {};
+  const int size = product.kind == 2 ? 4 : 2;
+  for (int i = 0; i < 32 / size; ++i) {
+    const int place = start + row * product.row_bytes + i * size;
+    unsigned bits = 0;
+    std::memcpy(&bits, shared + (place ^ (place >> 3 & (product.row_bytes - 16))), size);
+    values[i] = size == 4 ? std::bit_cast<float>(bits) : emulator_widen(bits, product.kind);
+  }
+  return values;
+}
+
+void emulator_wait_for_products(int running) {
+  Thread& thread = threads[threadIdx.x];
+  const int lane = threadIdx.x % 32, row = threadIdx.x % 128 / 32 * 16 + lane / 4;
+  std::erase_if(thread.products, [&](const Product& product) {
+    if (product.group >= thread.groups - running) return false;
+    const std::array left = {read_row(product, product.left, row), read_row(product, product.left, row + 8)};
+    for (int column = 0; column < product.width / 4; ++column) {
+      const auto right = read_row(product, product.right, column / 2 * 8 + lane % 4 * 2 + column % 2);
+      for (int half = 0; half < 2; ++half) {
+        float& sum = product.sums[column / 2 * 4 + half * 2 + column % 2];
+        sum = std::inner_product(right.begin(), right.end(), left[half].begin(), sum);
+      }
+    }
+    return true;
+  });
+}
+
 static void enter() {
   kernel(arguments);
   threads[threadIdx.x].done = true;
@@ -128,7 +178,8 @@ static void run_block() {
   for (int t = 0; t < count; ++t) {
     Thread& thread = threads[t];
     thread.copies.clear();
-    thread.barriers = thread.exchanges = thread.done = warps[t / 32].arrivals = 0;
+    thread.products.clear();
+    thread.groups = thread.barriers = thread.exchanges = thread.done = warps[t / 32].arrivals = 0;
     getcontext(&thread.context);
     thread.context.uc_stack = {thread.stack.get(), 0, STACK_BYTES};
     thread.context.uc_link = &scheduler;
@@ -136,11 +187,14 @@ static void run_block() {
   }
   for (released_barriers = 0; fault == NONE; ++released_barriers) {
     const auto is_parked = [](const Thread& t) { return t.done || t.barriers > released_barriers; };
-    for (int first = 0; first < count; first += 32) {
-      for (long before = -1; before != progress;) {
-        before = progress;
-        for (threadIdx.x = first; threadIdx.x < std::min(first + 32, count); ++threadIdx.x) {
-          if (!is_parked(threads[threadIdx.x])) swapcontext(&scheduler, &threads[threadIdx.x].context);
+    for (long at_start = -1; at_start != progress;) {
+      at_start = progress;
+      for (int first = 0; first < count; first += 32) {
+        for (long before = -1; before != progress;) {
+          before = progress;
+          for (threadIdx.x = first; threadIdx.x < std::min(first + 32, count); ++threadIdx.x) {
+            if (!is_parked(threads[threadIdx.x])) swapcontext(&scheduler, &threads[threadIdx.x].context);
+          }
         }
       }
     }
@@ -151,8 +205,8 @@ static void run_block() {
 
 void emulator_set_buffers(const Buffer* given, int count) { buffers.assign(given, given + count); }
 
-int emulator_launch(void (*entry)(const void*), int blocks, int block_size, int shared_bytes,
-                    const void* packed) {
+int emulator_launch(void (*entry)(const void* const*), int blocks, int block_size, int shared_bytes,
+                    const void* const* packed) {
   kernel = entry, arguments = packed, blockDim.x = block_size, fault = NONE;
   buffers.push_back({shared, shared_bytes, true});
   for (blockIdx.x = 0; blockIdx.x < blocks && fault == NONE; ++blockIdx.x) {

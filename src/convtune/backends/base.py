@@ -45,11 +45,11 @@ class Operands(NamedTuple):
 
 
 class Plan(ABC):
-    """One way to run one problem, ready to go. It keeps nothing from call to call."""
+    """One way to run one problem, ready to go. It keeps no data from call to call."""
 
     workspace_bytes: int | None = None  # None if unknown: the tuner then measures it.
     needs_python: ClassVar[bool] = True  # False if the native launcher can run it alone.
-    launches_slowly: bool = False  # Then its host time counts against it, as Python's does.
+    launch_seconds: float = 0.0  # If it can, the least time that its C calls have taken so far.
     inner: str | None = None  # For a form, what runs its inner problem.
 
     @abstractmethod

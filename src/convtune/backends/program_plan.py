@@ -35,7 +35,8 @@ class ProgramPlan(Plan):
 
     def run(self, operands: Operands) -> Operands:
         workspace = self._workspace()
-        execute(self.program, self.problem.device, _addresses(*operands, workspace))
+        seconds = execute(self.program, self.problem.device, _addresses(*operands, workspace))
+        self.launch_seconds = min(self.launch_seconds or seconds, seconds)
         if not self.fuses_bias:
             finish_bias(self.problem, operands)
         return operands

@@ -11,6 +11,7 @@ from convtune.backends.kernels.banded import Banded
 from convtune.backends.kernels.dense import ImplicitGemm, Thin
 from convtune.backends.kernels.depthwise import Depthwise
 from convtune.backends.kernels.grouped import Grouped
+from convtune.backends.kernels.warpgroups import WarpgroupGemm
 from convtune.backends.matmul import Matmul
 from convtune.backends.portable.direct import Direct
 from convtune.backends.portable.fft import Fft, TiledFft
@@ -28,6 +29,7 @@ BUILT_IN: tuple[Algorithm, ...] = (
     Grouped(),
     Engines(),
     Matmul(),
+    WarpgroupGemm(),
     ImplicitGemm(),
     SpaceToDepth(),
     ChannelsLast(),

@@ -16,6 +16,7 @@ from convtune.launch.program import Call, Pointer, Program, Slot
 _NON_BLOCKING_STREAM = 1
 _THREAD_LOCAL_CAPTURE = 1
 _MOST_DYNAMIC_SHARED_BYTES = 8
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 _capture_lock = threading.Lock()
 
@@ -60,11 +61,22 @@ def load_function(image: bytes, name: str, device_index: int, most_shared_bytes:
 
 
 def launch_call(
-    function: int, blocks: int, threads: int, shared_bytes: int, struct: Pointer
+    function: int,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+    parameters: Sequence[Pointer],
+    starts_early: bool = False,
 ) -> Call:
-    """For a kernel whose one parameter is a struct."""
-    grid = [blocks, 1, 1, threads, 1, 1, shared_bytes]
-    return Call(library().cuLaunchKernel, [function, *grid, Slot.STREAM, Pointer([struct]), 0])
+    if not starts_early:
+        grid = [blocks, 1, 1, threads, 1, 1, shared_bytes]
+        arguments = [function, *grid, Slot.STREAM, Pointer(parameters), 0]
+        return Call(library().cuLaunchKernel, arguments)
+    # A CUlaunchConfig, whose first seven numbers are 32 bits wide, with one CUlaunchAttribute.
+    grid = [blocks | 1 << 32, 1 | threads << 32, 1 | 1 << 32, shared_bytes]
+    attribute = Pointer([_PROGRAMMATIC_STREAM_SERIALIZATION, 1, *[0] * 7])
+    config = Pointer([*grid, Slot.STREAM, attribute, 1])
+    return Call(library().cuLaunchKernelEx, [config, function, Pointer(parameters), 0])
 
 
 def zero_call(slot: Slot, size: int) -> Call:

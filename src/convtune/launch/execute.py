@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -15,17 +16,20 @@ from convtune.launch.program import Program
 _device_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
 
-def execute(program: Program, device: torch.device, addresses: Sequence[int]) -> None:
-    """On the device's current stream. `addresses` are those of a, b, out, bias and workspace."""
+def execute(program: Program, device: torch.device, addresses: Sequence[int]) -> float:
+    """On the device's current stream. `addresses` are those of a, b, out, bias and workspace.
+
+    Returns the seconds that the calls took.
+    """
     if device.type != "cuda":
-        execute_on(program, 0, [*addresses, 0])
-        return
+        return execute_on(program, 0, [*addresses, 0])
     with torch.cuda.device(device.index):
         stream = torch._C._cuda_getCurrentRawStream(device.index)
-        execute_on(program, device.index, [*addresses, stream])
+        return execute_on(program, device.index, [*addresses, stream])
 
 
-def execute_on(program: Program, device_index: int, bases: Sequence[int]) -> None:
+def execute_on(program: Program, device_index: int, bases: Sequence[int]) -> float:
+    started = time.perf_counter()
     if (launcher := native.loaded()) is not None:
         outcome = (ctypes.c_int64 * 2)()
         words = (ctypes.c_int64 * len(bases))(*bases)
@@ -37,3 +41,4 @@ def execute_on(program: Program, device_index: int, bases: Sequence[int]) -> Non
     if status:
         name = getattr(program.calls[index].function, "__name__", "a library call")
         raise LibraryError(f"{name} failed with status {status}")
+    return time.perf_counter() - started

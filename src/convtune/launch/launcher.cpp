@@ -31,6 +31,7 @@ using Words = std::vector<Word>;
 
 enum Slot { CONSTANT, FRAME, A, B, OUT, BIAS, WORKSPACE, STREAM, SLOTS };
 constexpr int MAX_ARGUMENTS = 24;
+constexpr Word FRAME_ALIGNMENT = 64;
 
 // The caller cleans up in Linux's calling conventions, so surplus arguments do no harm.
 template <size_t... Index>
@@ -47,13 +48,11 @@ std::array<std::mutex, 64> device_locks;
 
 Outcome execute(const Word* program, Word device, std::array<Word, SLOTS> slots) {
   const Word frame_size = *program++, calls = *program++;
-  c10::SmallVector<Word, 256> frame;
-  frame.resize_for_overwrite(frame_size);
-  slots[FRAME] = reinterpret_cast<Word>(frame.data());
-  for (Word& word : frame) {
-    word = program[0] + slots[program[1]];
-    program += 2;
-  }
+  c10::SmallVector<Word, 512> memory;
+  memory.resize_for_overwrite(frame_size + FRAME_ALIGNMENT / sizeof(Word));
+  slots[FRAME] = (reinterpret_cast<Word>(memory.data()) + FRAME_ALIGNMENT - 1) & -FRAME_ALIGNMENT;
+  Word* const frame = reinterpret_cast<Word*>(slots[FRAME]);
+  for (Word i = 0; i < frame_size; ++i, program += 2) frame[i] = program[0] + slots[program[1]];
   const std::lock_guard lock(device_locks[device % device_locks.size()]);
   for (Word index = 0; index < calls; ++index) {
     const Word function = *program++, count = *program++;

@@ -33,7 +33,8 @@ def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
     """Releases the interpreter's lock, so threads compile side by side."""
     # NVRTC opens this one by name, which only finds a wheel's copy if it is loaded already.
     load_library("nvrtc-builtins", "{}.{}".format(*version()))
-    target = f"--gpu-architecture=sm_{capability[0]}{capability[1]}"
+    own_instructions = "a" if capability == (9, 0) else ""
+    target = f"--gpu-architecture=sm_{capability[0]}{capability[1]}{own_instructions}"
     options = [option.encode() for option in (target, "--std=c++17", "-default-device", "-w")]
     program = ctypes.c_void_p()
     _checked(

@@ -14,6 +14,7 @@ from typing import Any
 
 MAX_ARGUMENTS = 24
 WORD = 8
+ALIGNED_WORDS = 8
 
 
 class Slot(enum.IntEnum):
@@ -37,9 +38,10 @@ class Offset:
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """The address of these words, laid side by side."""
+    """The address of these words, laid side by side, from a multiple of 64 if `is_aligned`."""
 
     to: Sequence["Argument"]
+    is_aligned: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,8 @@ def relocated(calls: Sequence[Call], places: Mapping[Slot, Offset]) -> list[Call
                 place = places[argument.slot]
                 return Offset(place.slot, place.bytes + argument.bytes)
             case Pointer():
-                return pointers.setdefault(argument, Pointer([move(word) for word in argument.to]))
+                moved = Pointer([move(word) for word in argument.to], argument.is_aligned)
+                return pointers.setdefault(argument, moved)
             case Result():
                 return Result(move(argument.of))
         return argument
@@ -104,7 +107,9 @@ class Program:
 
     def interpret(self, bases: Sequence[int]) -> tuple[int, int]:
         """Runs in Python. Returns the first failing call's index and status, or a status of 0."""
-        frame = (ctypes.c_int64 * len(self._frame))()
+        memory = (ctypes.c_int64 * (len(self._frame) + ALIGNED_WORDS))()
+        skipped = -ctypes.addressof(memory) % (WORD * ALIGNED_WORDS)
+        frame = (ctypes.c_int64 * len(self._frame)).from_buffer(memory, skipped)
         slots = (0, ctypes.addressof(frame), *bases)
         frame[:] = [value + slots[slot] for value, slot in self._frame]
         for index, (function, places) in enumerate(self._steps):
@@ -134,6 +139,8 @@ class Program:
     def _block(self, pointer: Pointer) -> int:
         if pointer not in self._blocks:
             words = [self._word(argument) for argument in pointer.to]
+            if pointer.is_aligned:
+                self._frame += [(0, Slot.CONSTANT)] * (-len(self._frame) % ALIGNED_WORDS)
             self._blocks[pointer] = len(self._frame)
             self._frame += words
         return self._blocks[pointer]

@@ -13,11 +13,12 @@ from convtune.decision import Config, Failure, Trial
 from convtune.errors import Unsupported, summary
 from convtune.problem import Problem
 from convtune.tuning.case import Case
-from convtune.tuning.timing import Timer
+from convtune.tuning.timing import Sample, Timer
 
 _CLEAR_LOSER = 3  # Times the best cost so far.
 _MOST_REPEATS = 16
 _FIRST_HOST_GUESS = 60e-6
+_FREE_LAUNCH_SECONDS = 25e-6  # About what PyTorch's own call takes.
 
 
 @dataclass
@@ -125,7 +126,7 @@ class Rig:
         candidate.host_seconds = sample.host
         candidate.update(
             seconds=statistics.median(candidate.samples),
-            host_seconds=sample.host if plan.needs_python or plan.launches_slowly else 0.0,
+            host_seconds=_host_charge(plan, sample),
         )
 
     def _check(self, candidate: Candidate, plan: Plan) -> float:
@@ -145,6 +146,13 @@ class Rig:
     def _record(self, candidate: Candidate, error: Exception) -> None:
         candidate.fail(failure_from(error))
         self.case.restore_inputs()  # Raises if the device itself is lost, and so ends the search.
+
+
+def _host_charge(plan: Plan, sample: Sample) -> float:
+    """Some of cuDNN's engines, and its classic interface, pick a kernel anew on each call."""
+    if plan.needs_python:
+        return sample.host
+    return max(min(plan.launch_seconds, sample.host) - _FREE_LAUNCH_SECONDS, 0.0)
 
 
 def _measure_workspace(plan: Plan, operands: Operands) -> int:

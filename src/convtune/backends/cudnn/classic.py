@@ -65,10 +65,7 @@ class Classic(Algorithm):
                 workspace = described.workspace_bytes(number)
         except (LibraryError, AttributeError) as error:  # The interface is deprecated, and may go.
             return Declined(f"cuDNN does not run it on this problem: {error}")
-        plan = ProgramPlan(problem, described.calls(number, workspace), workspace, owns=described)
-        # This interface picks a kernel on each call, which can take hundreds of microseconds.
-        plan.launches_slowly = True
-        return plan
+        return ProgramPlan(problem, described.calls(number, workspace), workspace, owns=described)
 
     def fastest_possible(self, problem: Problem) -> float:
         if self.name.startswith("FFT"):

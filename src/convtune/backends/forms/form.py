@@ -144,24 +144,27 @@ class Form(Algorithm):
             plan = _compose(rewrite, inner, limits)
         else:
             plan = _TensorForm(rewrite, inner)
-        plan.inner, plan.launches_slowly = solved.chain, inner.launches_slowly
+        plan.inner = solved.chain
         return plan
 
 
 def _compose(rewrite: Rewrite, inner: ProgramPlan, limits: Limits) -> ProgramPlan:
     problem, copies, own_bytes = rewrite.outer, rewrite.copies(), sum(rewrite.buffer_bytes)
 
-    def calls_for(copy: Copy | None) -> list[Call]:
-        return [loading.call(copy.launch(), problem.device, limits.kernel_dir)] if copy else []
+    def calls_for(launch: launches.Launch) -> list[Call]:
+        return loading.calls(launch, problem.device, limits.kernel_dir)
 
-    first, second, last = parallel_map(calls_for, copies)
+    gathers = launches.side_by_side([copy.launch() for copy in copies[:2] if copy])
+    loaded = parallel_map(calls_for, [*gathers, *([copies[2].launch()] if copies[2] else [])])
+    first = [call for calls in loaded[: len(gathers)] for call in calls]
+    last = loaded[-1] if copies[2] else []
     if rewrite.copied[2] and not rewrite.views[2].covers:
         last.insert(
             0, driver.zero_call(Slot.OUT, math.prod(problem.shapes[2]) * problem.dtype.itemsize)
         )
     places = {copy.outer: copy.inner for copy in copies if copy}
     middle = relocated(inner.calls, places | {Slot.WORKSPACE: Offset(Slot.WORKSPACE, own_bytes)})
-    calls, workspace = [*first, *second, *middle, *last], own_bytes + inner.workspace_bytes
+    calls, workspace = [*first, *middle, *last], own_bytes + inner.workspace_bytes
     return ProgramPlan(problem, calls, workspace, rewrite.adds_bias, owns=inner)
 
 

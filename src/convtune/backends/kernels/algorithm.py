@@ -50,10 +50,10 @@ class KernelAlgorithm(Algorithm):
         self, problem: Problem, hardware: Hardware, limits: Limits
     ) -> list[Config] | Declined:
         """The best by the cost model; each with a depth whose workspace is within the limit."""
-        if declined := self._refusal(problem, hardware):
+        if declined := self.refusal(problem, hardware):
             return declined
         offered: list[Config] = []
-        for design in _ranked(self._design(problem), problem, hardware)[: _OFFERED[limits.effort]]:
+        for design in self.ranked(problem, hardware)[: _OFFERED[limits.effort]]:
             if design.schedule().workspace_bytes > limits.workspace_bytes and 0 in design.depths:
                 offered.append({**design.config, "depth": 0})
             else:
@@ -63,9 +63,11 @@ class KernelAlgorithm(Algorithm):
             f"{problem.dilation} stays within its limits on registers, shared memory and unrolling"
         )
 
+    def ranked(self, problem: Problem, hardware: Hardware) -> list[Design]:
+        return _ranked(self._design(problem), problem, hardware)
+
     def fastest_possible(self, problem: Problem) -> float:
-        ranked = _ranked(self._design(problem), problem, hardware_of(problem.device))
-        return self.optimism * ranked[0].estimate()
+        return self.optimism * self.ranked(problem, hardware_of(problem.device))[0].estimate()
 
     def refine(
         self, problem: Problem, ranked: Sequence[Config], limits: Limits
@@ -74,7 +76,7 @@ class KernelAlgorithm(Algorithm):
         return [{**config, "depth": depth} for config in ranked[:_REFINED] for depth in depths]
 
     def design(self, problem: Problem, hardware: Hardware, config: Config) -> Design | Declined:
-        if declined := self._refusal(problem, hardware):
+        if declined := self.refusal(problem, hardware):
             return declined
         kind = self._design(problem)
         shape = {name: value for name, value in config.items() if name != "depth"}
@@ -91,14 +93,16 @@ class KernelAlgorithm(Algorithm):
             return design
         schedule = design.schedule()
         calls = [
-            loading.call(each, problem.device, limits.kernel_dir) for each in schedule.launches
+            call
+            for launch in schedule.launches
+            for call in loading.calls(launch, problem.device, limits.kernel_dir)
         ]
         return ProgramPlan(problem, calls, schedule.workspace_bytes, fuses_bias=True)
 
     def _design(self, problem: Problem) -> type[Design]:
         return self.filter_gradient if problem.direction == "backward_filter" else self.convolution
 
-    def _refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
+    def refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
         return self.objection(problem) or beyond_kernels(problem, hardware)
 
 

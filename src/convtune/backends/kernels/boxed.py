@@ -7,11 +7,11 @@ from abc import abstractmethod
 from convtune.arithmetic import ceil_div
 from convtune.backends.kernels.boxes import Box, Tile
 from convtune.backends.kernels.cost import Work
-from convtune.backends.kernels.design import Design, SplitDesign
+from convtune.backends.kernels.design import BlockDesign, SplitDesign
 from convtune.backends.kernels.launches import Constants, Fields, divisor, tiling
 
 
-class Boxed(Design):
+class Boxed(BlockDesign):
     @functools.cached_property
     def tile(self) -> Tile:
         config = self.config

@@ -9,7 +9,7 @@ _REGISTERS = 65536
 _MOST_THREADS = 2048
 _MOST_BLOCKS = 32
 _RESERVED_SHARED_BYTES = 1024
-_CLOCK = 1.75e9
+CLOCK = 1.75e9
 _MEMORY_LATENCY = 900  # Cycles, under load.
 _SCHEDULERS = 4
 
@@ -49,9 +49,9 @@ def estimate(hardware: Hardware, blocks: int, footprint: Footprint, work: Work) 
     """Seconds."""
     if not (resident := footprint.resident(hardware)):
         return math.inf
-    bytes_a_cycle = hardware.bandwidth / hardware.processors / _CLOCK
+    bytes_a_cycle = hardware.bandwidth / hardware.processors / CLOCK
     # A product is 4096 operations, and mma.sync reaches about two thirds of the sustained rate.
-    cycles_a_product = 6144 * hardware.processors * _CLOCK / hardware.tensor_rate
+    cycles_a_product = 6144 * hardware.processors * CLOCK / hardware.tensor_rate
     computing = (
         work.instructions / _SCHEDULERS,
         work.cache_cycles,
@@ -64,4 +64,4 @@ def estimate(hardware: Hardware, blocks: int, footprint: Footprint, work: Work) 
     alone = max(sum(computing), 2.5 * work.instructions / warps) + work.waits * _MEMORY_LATENCY
     queued = math.ceil(blocks / hardware.processors)
     cycles = math.hypot(queued * busy, math.ceil(queued / resident) * alone)
-    return cycles / _CLOCK + hardware.launch_seconds
+    return cycles / CLOCK + hardware.launch_seconds

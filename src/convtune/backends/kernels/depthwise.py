@@ -9,7 +9,7 @@ from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.base import Declined
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS, KernelAlgorithm, not_depthwise
 from convtune.backends.kernels.cost import Footprint, Work
-from convtune.backends.kernels.design import Design, SplitDesign
+from convtune.backends.kernels.design import BlockDesign, SplitDesign
 from convtune.backends.kernels.geometry import Geometry, Slide, even_tile
 from convtune.backends.kernels.launches import Constants, Fields, divisor, tiling
 from convtune.backends.kernels.register_tile import RegisterTile, tiled_axis
@@ -43,7 +43,7 @@ def _spacings(slide: Slide, may_coalesce: bool) -> list[int]:
     return sorted({1, dilation, 32 if may_coalesce and slide.result_size >= 128 else 1})
 
 
-class _Tiled(Design):
+class _Tiled(BlockDesign):
     @classmethod
     def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
         vectors = [1]

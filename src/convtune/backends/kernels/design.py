@@ -46,7 +46,8 @@ class Design(ABC):
     def blocks(self) -> int: ...
 
     @abstractmethod
-    def work(self) -> cost.Work: ...
+    def estimate(self) -> float:
+        """Seconds."""
 
     @abstractmethod
     def constants(self) -> Constants: ...
@@ -56,9 +57,6 @@ class Design(ABC):
 
     def is_feasible(self) -> bool:
         return self.footprint.resident(self.hardware) > 0
-
-    def estimate(self) -> float:
-        return cost.estimate(self.hardware, self.blocks, self.footprint, self.work())
 
     def schedule(self) -> Schedule:
         return Schedule([self.launch()])
@@ -93,7 +91,17 @@ class Design(ABC):
         return {"SUMMED": count if backward else 1, "SHARED": 1 if backward else count}
 
 
-class SplitDesign(Design):
+class BlockDesign(Design):
+    """Its time follows from the work of one block."""
+
+    @abstractmethod
+    def work(self) -> cost.Work: ...
+
+    def estimate(self) -> float:
+        return cost.estimate(self.hardware, self.blocks, self.footprint, self.work())
+
+
+class SplitDesign(BlockDesign):
     """A filter gradient. Its sum is split until the blocks fill depth / 2 of the GPU's room."""
 
     depths = (2, 1, 4, 8, 0)

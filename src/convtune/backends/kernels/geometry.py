@@ -1,5 +1,6 @@
 """Any direction of any problem as a source tensor that slides past a result tensor."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -38,6 +39,18 @@ class Slide(NamedTuple):
             result * self.scale + tap * self.tap_step + self.shift, self.divisor
         )
         return None if remainder else place
+
+    def phases(self) -> list[list[tuple[int, int]]]:
+        """For each remainder of the result's place, its (tap, source offset) pairs."""
+        return _phases(self)
+
+
+@functools.lru_cache(maxsize=64)
+def _phases(slide: Slide) -> list[list[tuple[int, int]]]:
+    return [
+        [(tap, at) for tap in range(slide.taps) if (at := slide.source(phase, tap)) is not None]
+        for phase in range(slide.divisor)
+    ]
 
 
 class Place(NamedTuple):

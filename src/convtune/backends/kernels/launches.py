@@ -5,7 +5,7 @@ import hashlib
 import re
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 
 from convtune.arithmetic import round_up
 from convtune.launch.program import Argument, Offset, Slot
+from convtune.launch.tensor_maps import TensorMap
 
 _SOURCES = Path(__file__).with_name("cuda")
 
@@ -26,7 +27,11 @@ Fields = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Launch:
-    """`constants` are compiled in. `arguments` fill the kernel's struct Arguments, in its order."""
+    """`constants` are compiled in. `arguments` fill the kernel's struct Arguments, in its order.
+
+    `maps` are its further parameters, and `prelude` its further intrinsics. A kernel that
+    `starts_early` may do so, on Hopper and later, while the one before it is still running.
+    """
 
     file: str
     dtype: torch.dtype
@@ -35,18 +40,22 @@ class Launch:
     threads: int
     shared_bytes: int
     arguments: Fields
+    maps: Sequence[TensorMap] = ()
+    prelude: str = ""
+    starts_early: bool = False
 
     def source(self, intrinsics: str | None = None) -> str:
         kind = {
             "IS_FLOAT32": self.dtype == torch.float32,
             "IS_BFLOAT16": self.dtype == torch.bfloat16,
+            "STARTS_EARLY": self.starts_early,
         }
         parts = [
             *_declarations(kind),
-            intrinsics or _read("intrinsics.cuh"),
+            intrinsics or read("intrinsics.cuh") + self.prelude,
             *_declarations(self.constants),
-            _read("common.cuh"),
-            _read(self.file),
+            read("common.cuh"),
+            read(self.file),
         ]
         return "\n".join(parts)
 
@@ -77,6 +86,12 @@ class Schedule:
     workspace_bytes: int = 0
 
 
+def side_by_side(copies: Sequence[Launch]) -> list[Launch]:
+    """For independent copies: the first waits for earlier work, and so the others need not."""
+    ordered = sorted(copies, key=lambda launch: launch.blocks)  # The next waits for its last block.
+    return [replace(launch, starts_early=index > 0) for index, launch in enumerate(ordered)]
+
+
 def divisor(value: int) -> Fields:
     """n / value == (umulhi(n, multiplier) + n) >> shift for every n below 2^31."""
     shift = (value - 1).bit_length()
@@ -99,9 +114,9 @@ def fingerprint() -> str:
 
 
 @functools.cache
-def _read(name: str) -> str:
+def read(name: str) -> str:
     text = (_SOURCES / name).read_text()
-    return re.sub(r'#include "(.+)"', lambda match: _read(match[1]), text)
+    return re.sub(r'#include "(.+)"', lambda match: read(match[1]), text)
 
 
 def _declarations(constants: Constants, prefix: str = "") -> Iterator[str]:

@@ -12,14 +12,14 @@ from convtune.backends.kernels.launches import Launch
 from convtune.errors import summary
 from convtune.files import replacing
 from convtune.hardware import hardware_of
-from convtune.launch import driver, nvrtc
+from convtune.launch import driver, nvrtc, tensor_maps
 from convtune.launch.program import Call, Pointer
 
 _functions: dict[tuple[str, torch.device], int] = {}
 _locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
-def call(launch: Launch, device: torch.device, folder: Path | None) -> Call:
+def calls(launch: Launch, device: torch.device, folder: Path | None) -> list[Call]:
     hardware, source = hardware_of(device), launch.source()
     name = _name(source, hardware.capability)
     with _locks[name]:  # Configurations that share a kernel wait for one compiler.
@@ -28,8 +28,12 @@ def call(launch: Launch, device: torch.device, folder: Path | None) -> Call:
             with torch.cuda.device(device):
                 function = driver.load_function(image, "run", device.index, hardware.shared_memory)
             _functions[name, device] = function
+    maps = [Pointer([0] * tensor_maps.WORDS, is_aligned=True) for _ in launch.maps]
+    encoding = [each.encode_call(into) for each, into in zip(launch.maps, maps, strict=True)]
     grid = (launch.blocks, launch.threads, launch.shared_bytes)
-    return driver.launch_call(_functions[name, device], *grid, Pointer(launch.words()))
+    parameters = [Pointer(launch.words()), *maps]
+    early = launch.starts_early and hardware.capability >= (9, 0)
+    return [*encoding, driver.launch_call(_functions[name, device], *grid, parameters, early)]
 
 
 def binary(source: str, capability: tuple[int, int], folder: Path | None) -> bytes:

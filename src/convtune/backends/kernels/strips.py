@@ -52,18 +52,9 @@ def tile_configs(problem: Problem, geometry: Geometry, counts: tuple[int, ...]) 
     return [dict(zip(names, tile, strict=True)) for tile in dict.fromkeys(tiles)]
 
 
-@functools.lru_cache(maxsize=64)
-def _phases(slide: Slide) -> list[list[tuple[int, int]]]:
-    """For each remainder of the result's place, its (tap, source offset) pairs."""
-    return [
-        [(tap, at) for tap in range(slide.taps) if (at := slide.source(phase, tap)) is not None]
-        for phase in range(slide.divisor)
-    ]
-
-
 @functools.lru_cache(maxsize=256)
 def _source_extent(slide: Slide, tile: int) -> Extent:
-    offsets = [offset for phase in _phases(slide) for _, offset in phase]
+    offsets = [offset for phase in slide.phases() for _, offset in phase]
     size = (tile - 1) * slide.scale + max(offsets) - min(offsets) + 1
     return Extent(size, tile * slide.scale, min(offsets), slide.scale)
 
@@ -112,7 +103,7 @@ class Strips(Boxed):
         for phase in itertools.product(*(range(slide.divisor) for slide in slides)):
             taps = []
             for picks in itertools.product(
-                *(_phases(s)[p] for s, p in zip(slides, phase, strict=True))
+                *(s.phases()[p] for s, p in zip(slides, phase, strict=True))
             ):
                 (depth, row, column), places = zip(*picks, strict=True)
                 number = (depth * slides[1].taps + row) * slides[2].taps + column
@@ -140,7 +131,7 @@ class StripConvolution(Strips):
 
     @functools.cached_property
     def phase_steps(self) -> list[int]:
-        counts = ([len(taps) for taps in _phases(slide)] for slide in self.geometry.slides)
+        counts = ([len(taps) for taps in slide.phases()] for slide in self.geometry.slides)
         return [
             ceil_div(math.prod(taps) * self.chunks_a_tap, 2) for taps in itertools.product(*counts)
         ]

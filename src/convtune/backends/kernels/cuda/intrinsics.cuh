@@ -6,12 +6,26 @@
 #define TABLE __device__ constexpr
 
 INLINE char* shared_memory() {
-  extern __shared__ __align__(128) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 
 INLINE unsigned shared_address(const void* pointer) {
   return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+// A kernel that STARTS_EARLY runs as soon as every block of the one before it has let it, or ended.
+// It must wait for that one before it touches what that one touches, and before it ends.
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (STARTS_EARLY) asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Hides how a pointer came about, so that constant offsets from it stay in the instructions.

@@ -11,7 +11,7 @@
 //
 // Bound: memory bandwidth. Aim for the time of a plain copy.
 
-#include "transpose.cuh"
+#include "copy.cuh"
 
 struct Move {
   int inner, outer, coordinates[CHECKS];
@@ -34,6 +34,7 @@ struct Arguments {
 };
 
 KERNEL(THREADS, 1) run(const Arguments args) {
+  const SideBySide side_by_side;
   int number = blockIdx.x * THREADS + threadIdx.x;
   if (number >= args.threads) return;
   Move at = args.start;

@@ -10,7 +10,7 @@
 //
 // Bound: memory bandwidth. Aim for the time of a plain copy.
 
-#include "transpose.cuh"
+#include "copy.cuh"
 
 constexpr int THREADS = BUNDLES * WALKERS;
 constexpr int STEPS = (PLANE + WALKERS - 1) / WALKERS;
@@ -39,6 +39,7 @@ INLINE void for_outer_chunks(const Arguments& args, Move move) {
 }
 
 KERNEL(THREADS, RESIDENT_BLOCKS) run(const Arguments args) {
+  const SideBySide side_by_side;
   int number = threadIdx.x;
   const int side = split_off<ABREAST>(number), walker = split_off<WALKERS>(number);
   const int own = number * ABREAST + side;

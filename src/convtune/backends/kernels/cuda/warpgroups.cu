@@ -1,0 +1,178 @@
+// Forward and backward-input on Hopper's warpgroup products, for layers of one group.
+//
+//   result[point, k] = bias[k] + sum over tap, c of source[joined(point, tap), c] * w[k, tap, c]
+//
+// Layout: the source and the filter have channels innermost; the result has either layout. One
+// thread has the copy engine fill a ring of STAGES, each with ROW_BYTES of channels for one step's
+// taps, and the warpgroups multiply them. Points are the product's 64-row side or its other one,
+// whose WIDTH is any multiple of 8, so that the tiles can be made to fill the GPU evenly.
+//
+// SHIFTS neighbouring taps of a row share one copy of the points, each reading it SHIFT_ROWS further
+// on. The grid is then wider than the result by that halo. A strided backward pass has one phase for
+// each remainder of the stride, each with its own steps.
+//
+// Bound: the tensor cores for large tiles, and the L2 cache's bandwidth for small ones.
+
+#include "patches.cuh"
+
+struct Walk {
+  Divisor grid;
+  int stride, start;
+};
+
+struct Arguments {
+  Result result;
+  const Element* bias;
+  Walk walks[RANK];
+  Divisor slabs;
+  int tiles, blocks, passes;
+};
+
+constexpr int STEPS = PHASE_START[PHASES];
+constexpr int LEFT = 64 * WARPGROUPS * REPEATS;
+constexpr int POINTS = POINTS_LEFT ? LEFT : WIDTH, FILTERS = POINTS_LEFT ? WIDTH : LEFT;
+constexpr int STAGE_BYTES = POINT_BYTES + SHIFTS * FILTER_BYTES;
+constexpr int COPIED_BYTES = (POINTS + (SHIFTS - 1) * SHIFT_ROWS + SHIFTS * FILTERS) * ROW_BYTES;
+constexpr int PATCH_BYTES = LINES * LINE_BYTES;
+
+struct Shared {
+  char stages[STAGES][STAGE_BYTES];
+  char patches[4 * WARPGROUPS][PATCH_BYTES];
+  Barrier filled[STAGES], emptied[STAGES];
+};
+
+struct Ring {
+  int stage = 0, parity = 0;
+
+  INLINE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+};
+
+INLINE void fill_stages(Shared& shared, const Arguments& args, const TensorMap& source,
+                        const TensorMap& filter) {
+  Ring ring;
+#pragma unroll 1
+  for (int tile = blockIdx.x; tile < args.tiles; tile += args.blocks) {
+    int point = tile, at[RANK + 1];
+    const int first_filter = split_off(point, args.slabs) * FILTERS;
+    point *= POINTS;
+#pragma unroll
+    for (int i = 0; i < RANK; ++i) {
+      at[i] = split_off(point, args.walks[i].grid) * args.walks[i].stride + args.walks[i].start;
+    }
+    at[RANK] = point;
+#pragma unroll(STEPS <= 32 ? STEPS : 1)  // Unrolled, the tables cost no trip to memory.
+    for (int step = 0; step < STEPS; ++step) {
+      int by[RANK];
+#pragma unroll
+      for (int i = 0; i < RANK; ++i) by[i] = STEP_OFFSET[step * RANK + i];
+      const int tap = STEP_TAP[step];
+#pragma unroll 1
+      for (int pass = 0; pass < args.passes; ++pass, ring.advance()) {
+        const int channel = pass * (ROW_BYTES / ELEMENT_BYTES);
+        char* stage = shared.stages[ring.stage];
+        Barrier& filled = shared.filled[ring.stage];
+        shared.emptied[ring.stage].wait(ring.parity ^ 1);
+        filled.arrive_and_expect(COPIED_BYTES);
+        start_points_copy<RANK>(stage, source, filled, channel, at, by);
+#pragma unroll
+        for (int shift = 0; shift < SHIFTS; ++shift) {
+          start_tile_copy(stage + POINT_BYTES + shift * FILTER_BYTES, filter, filled, channel,
+                          tap + shift * SHIFT_TAPS, first_filter);
+        }
+      }
+    }
+  }
+}
+
+using Sums = float[REPEATS][WIDTH / 2];
+
+INLINE void multiply_stages(Sums& sums, Shared& shared, Ring& ring, int warpgroup, int count) {
+  const auto release = [&](int stage) {
+    if (stage >= 0 && threadIdx.x % 32 == 0) shared.emptied[stage].arrive();
+  };
+#pragma unroll
+  for (int r = 0; r < REPEATS; ++r) {
+#pragma unroll
+    for (int i = 0; i < WIDTH / 2; ++i) sums[r][i] = 0;
+    pin(sums[r]);
+  }
+  int previous = -1;
+#pragma unroll 1
+  for (; count > 0; --count, previous = ring.stage, ring.advance()) {
+    const char* stage = shared.stages[ring.stage];
+    const Matrix<ROW_BYTES> left(stage + warpgroup * 64 * REPEATS * ROW_BYTES), right(stage);
+    shared.filled[ring.stage].wait(ring.parity);
+    begin_products();
+#pragma unroll
+    for (int i = 0; i < SHIFTS * ROW_BYTES / 32; ++i) {
+      const int shift = i / (ROW_BYTES / 32), along = i % (ROW_BYTES / 32) * 32;
+      const int points = shift * SHIFT_ROWS * ROW_BYTES + along;
+      const int filters = POINT_BYTES + shift * FILTER_BYTES + along;
+#pragma unroll
+      for (int r = 0; r < REPEATS; ++r) {
+        start_product(sums[r], left, (POINTS_LEFT ? points : filters) + r * 64 * ROW_BYTES, right,
+                      POINTS_LEFT ? filters : points);
+      }
+    }
+    end_products();
+    wait_for_products<1>();
+    release(previous);
+  }
+  wait_for_products<0>();
+  release(previous);
+#pragma unroll
+  for (int r = 0; r < REPEATS; ++r) pin(sums[r]);
+}
+
+INLINE void compute_tiles(Shared& shared, const Arguments& args, int warp) {
+  Ring ring;
+#pragma unroll 1
+  for (int tile = blockIdx.x; tile < args.tiles; tile += args.blocks) {
+    int first_point = tile;
+    const int first_filter = split_off(first_point, args.slabs) * FILTERS;
+    first_point *= POINTS;
+    const int first_row = (POINTS_LEFT ? first_point : first_filter) + warp / 4 * 64 * REPEATS + warp % 4 * 16;
+    const int first_column = POINTS_LEFT ? first_filter : first_point;
+#pragma unroll 1
+    for (int phase = 0; phase < PHASES; ++phase) {
+      Sums sums;
+      const int steps = PHASES > 1 ? PHASE_START[phase + 1] - PHASE_START[phase] : STEPS;
+      multiply_stages(sums, shared, ring, warp / 4, steps * args.passes);
+#pragma unroll
+      for (int r = 0; r < REPEATS; ++r) {
+#pragma unroll
+        for (int column = 0; column < WIDTH; column += PATCH) {
+          const Patch patch{shared.patches[warp], first_row + 64 * r, first_column + column,
+                            min(PATCH, WIDTH - column)};
+          patch.stage(sums[r] + column / 2, args.bias, args.result.channels);
+          __syncwarp();
+          patch.store(args.result, phase);
+          __syncwarp();
+        }
+      }
+    }
+  }
+}
+
+KERNEL(THREADS, MIN_BLOCKS)
+run(const Arguments args, GRID_CONSTANT TensorMap source, GRID_CONSTANT TensorMap filter) {
+  Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
+  const int warp = uniform(threadIdx.x / 32);
+  if (threadIdx.x == 128 * WARPGROUPS) {
+    prefetch(source);
+    prefetch(filter);
+    for (int stage = 0; stage < STAGES; ++stage) {
+      shared.filled[stage].reset(1);
+      shared.emptied[stage].reset(4 * WARPGROUPS);
+    }
+    publish_barriers();
+  }
+  __syncthreads();
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+
+  if (warp < 4 * WARPGROUPS) compute_tiles(shared, args, warp);
+  else if (is_elected_lane()) fill_stages(shared, args, source, filter);
+}

@@ -1,0 +1,55 @@
+"""A source and a filter as the copy engine needs them, copied into workspace where they are not."""
+
+import math
+
+from convtune.arithmetic import round_up
+from convtune.backends.base import Declined
+from convtune.backends.forms.copying import Copy
+from convtune.backends.forms.views import View, along, plain_axes
+from convtune.backends.kernels.algorithm import MOST_ELEMENTS
+from convtune.backends.kernels.launches import Launch, side_by_side
+from convtune.hardware import Hardware
+from convtune.launch.program import Offset, Slot
+from convtune.layouts import MAX_ALIGNMENT
+from convtune.problem import Problem
+
+_BUFFER_ALIGNMENT = 512
+
+
+class ChannelsInnermost:
+    """The summed channels are innermost in both, and padded to whole 16 bytes."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem
+        source, weight = problem.shapes[:2]
+        self.channels = round_up(source[1], MAX_ALIGNMENT // problem.dtype.itemsize)
+        results, summed = (0, 1) if problem.direction == "forward" else (1, 0)
+        source_axes = [[along(0, source[0])], [along(1, self.channels)], *plain_axes(source)[2:]]
+        weight_axes = [[along(results, weight[results])], [along(summed, self.channels)]]
+        views = View(source, source_axes), View(weight, weight_axes + plain_axes(weight)[2:])
+
+        self._copies: list[Copy] = []
+        self.workspace_bytes = 0
+        self.source, self.filter = map(self._place, views, (Slot.A, Slot.B), problem.alignment)
+
+    def objection(self) -> Declined | None:
+        largest = max((math.prod(copy.view.shape) for copy in self._copies), default=0)
+        if largest > MOST_ELEMENTS:
+            return Declined(f"needs at most {MOST_ELEMENTS} elements in a copy, got {largest}")
+        return None
+
+    def launches(self) -> list[Launch]:
+        return side_by_side([copy.launch() for copy in self._copies])
+
+    def seconds(self, hardware: Hardware) -> float:
+        moving = 2 * self.workspace_bytes / hardware.bandwidth
+        return moving + hardware.launch_seconds / 2 * bool(self._copies)
+
+    def _place(self, view: View, slot: Slot, alignment: int) -> Offset:
+        if alignment == MAX_ALIGNMENT and view.is_identity(self._problem.layout, "channels_last"):
+            return Offset(slot, 0)
+        buffer = Offset(Slot.WORKSPACE, self.workspace_bytes)
+        self._copies.append(Copy(self._problem, view, "channels_last", buffer, slot, alignment))
+        size = math.prod(view.shape) * self._problem.dtype.itemsize
+        self.workspace_bytes += round_up(size, _BUFFER_ALIGNMENT)
+        return buffer

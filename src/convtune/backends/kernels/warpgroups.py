@@ -1,0 +1,277 @@
+"""Layers of one group on Hopper's warpgroup products and copy engine: cuda/warpgroups.cu.
+
+A configuration's tile is 64 x "warpgroups" x "repeats" by "width". "points_left" says whether the
+first of those counts points or filters, and "resident" how many blocks share a multiprocessor.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from convtune.arithmetic import ceil_div, round_up
+from convtune.backends.base import Declined
+from convtune.backends.kernels.algorithm import KernelAlgorithm, not_for_tensor_cores
+from convtune.backends.kernels.cost import CLOCK, Footprint
+from convtune.backends.kernels.design import Design
+from convtune.backends.kernels.geometry import Geometry, even_tile
+from convtune.backends.kernels.launches import Constants, Fields, Launch, Schedule, divisor, read
+from convtune.backends.kernels.operands import ChannelsInnermost
+from convtune.backends.kernels.steps import Steps
+from convtune.decision import Config
+from convtune.hardware import Hardware
+from convtune.launch.tensor_maps import TensorMap
+from convtune.problem import THIN_CHANNELS, Problem
+
+_HOPPER = (9, 0)
+_SWIZZLE_BYTES = 1024  # The pattern repeats after so many.
+_MOST_STAGES = 8
+_MOST_SHIFTS = 11
+_MOST_COPIED_ROWS = 1024
+_SPARE_REGISTERS = 38  # Beside the sums.
+_LEFT_SIDES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (4, 1))  # Warpgroups and repeats.
+
+
+@functools.lru_cache(maxsize=32)
+def _steps(geometry: Geometry, rank: int, shifts: int) -> Steps:
+    return Steps(geometry, rank, shifts)
+
+
+@functools.lru_cache(maxsize=16)
+def _operands(problem: Problem) -> ChannelsInnermost:
+    return ChannelsInnermost(problem)
+
+
+def _shift_counts(geometry: Geometry, rank: int) -> list[int]:
+    columns = geometry.columns
+    if columns.scale > 1 or columns.divisor > 1:
+        return [1]
+    most = max(n for n in range(1, _MOST_SHIFTS + 1) if columns.taps % n == 0)
+    return [1] if _steps(geometry, rank, most).objection() else sorted({1, most})
+
+
+class _Convolution(Design):
+    file = "warpgroups.cu"
+
+    @classmethod
+    def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
+        filters = geometry.result.size.channel
+        channel_bytes = geometry.source.size.channel * geometry.element_bytes
+        widest = next((n for n in (32, 64) if channel_bytes <= n), 128)
+        widths = {
+            0: (16, 32, 48, 56, 64, 72, 80, 96, 112, 128, 144, 160, 176, 200, 224, 256),
+            1: sorted({even_tile(filters, most, 8) for most in (32, 64, 96, 128, 192, 256)}),
+        }
+        for points_left, (warpgroups, repeats), shifts in itertools.product(
+            (1, 0) if geometry.channels_last else (0,),
+            _LEFT_SIDES,
+            _shift_counts(geometry, problem.rank),
+        ):
+            left = 64 * warpgroups * repeats
+            if not points_left and even_tile(filters, left, 64) != left:
+                continue
+            has_choice = widest == 128 and (shifts > 1 or channel_bytes % 128)
+            for width, row_bytes, resident in itertools.product(
+                widths[points_left], (128, 64) if has_choice else (widest,), (1, 2, 3)
+            ):
+                if repeats * width <= 256:
+                    yield {
+                        "points_left": points_left,
+                        "warpgroups": warpgroups,
+                        "repeats": repeats,
+                        "width": width,
+                        "shifts": shifts,
+                        "row_bytes": row_bytes,
+                        "resident": resident,
+                    }
+
+    def __init__(
+        self, problem: Problem, geometry: Geometry, hardware: Hardware, config: Config
+    ) -> None:
+        super().__init__(problem, geometry, hardware, config)
+        self.steps = _steps(geometry, problem.rank, config["shifts"])
+        self.operands = _operands(problem)
+        sides = (64 * config["warpgroups"] * config["repeats"], config["width"])
+        self.points, self.filters = sides if config["points_left"] else sides[::-1]
+        self.slabs = ceil_div(geometry.result.size.channel, self.filters)
+        self.tiles = self.slabs * ceil_div(self.steps.points, self.points)
+        row_bytes = config["row_bytes"]
+        self.passes = ceil_div(self.operands.channels * geometry.element_bytes, row_bytes)
+        self.point_bytes = round_up((self.points + self.steps.halo) * row_bytes, _SWIZZLE_BYTES)
+        self.filter_bytes = round_up(self.filters * row_bytes, _SWIZZLE_BYTES)
+        self.stage_bytes = self.point_bytes + config["shifts"] * self.filter_bytes
+
+    @property
+    def columns_touch(self) -> bool:
+        return bool(self.config["points_left"]) == self.geometry.channels_last
+
+    @property
+    def patch(self) -> int:
+        return min(self.config["width"], 128 // self.geometry.element_bytes)
+
+    @property
+    def line_bytes(self) -> int:
+        """An odd multiple of what a row's lanes write at once keeps the rows in different banks."""
+        size = self.geometry.element_bytes
+        run, unit = (self.patch, max(8 * size, 16)) if self.columns_touch else (16, 16)
+        return (ceil_div(run * size, unit) | 1) * unit
+
+    @property
+    def patch_bytes(self) -> int:
+        lines = 16 if self.columns_touch else self.patch
+        return 4 * self.config["warpgroups"] * lines * self.line_bytes
+
+    @property
+    def vector(self) -> int:
+        geometry, columns = self.geometry, self.steps.result_axes[0]
+        if geometry.channels_last:
+            return math.gcd(geometry.chunk, geometry.result.size.channel)
+        is_spread = columns.spread > 1 or columns.step > 1
+        return 1 if is_spread else math.gcd(geometry.chunk, columns.grid, columns.size)
+
+    @functools.cached_property
+    def stages(self) -> int:
+        room = (self.hardware.shared_memory + 1024) // self.config["resident"] - 1024
+        return min((room - self.patch_bytes) // (self.stage_bytes + 16), _MOST_STAGES)
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        registers = self.config["repeats"] * self.config["width"] // 2 + _SPARE_REGISTERS
+        shared_bytes = self.stages * (self.stage_bytes + 16) + self.patch_bytes
+        return Footprint(128 * self.config["warpgroups"] + 32, registers, shared_bytes)
+
+    def is_feasible(self) -> bool:
+        resident = self.config["resident"]
+        # Each of a multiprocessor's four quarters has its own registers.
+        warps = ceil_div(resident * self.footprint.threads // 32, 4)
+        return (
+            self.stages >= 2 + (self.config["shifts"] == 1)
+            and self.footprint.registers <= 512 // warps // 8 * 8
+            and self.points + self.steps.halo <= _MOST_COPIED_ROWS
+            and (resident == 1 or self.tiles > (resident - 1) * self.hardware.processors)
+            and self.tiles < 2**30
+        )
+
+    @property
+    def blocks(self) -> int:
+        return min(self.tiles, self.hardware.processors * self.config["resident"])
+
+    def estimate(self) -> float:
+        config, hardware, size = self.config, self.hardware, self.geometry.element_bytes
+        stages = len(self.steps.steps) * self.passes
+        products = config["shifts"] * config["row_bytes"] // 32
+        products *= config["warpgroups"] * config["repeats"]
+        # A product reads both sides from shared memory, at 128 bytes a cycle.
+        multiplying = products * max(config["width"] / 2, 16 + config["width"] / 4) * 1.15
+        rows = self.points + self.steps.halo + config["shifts"] * self.filters
+        copying = rows * max(config["row_bytes"], 64) / 48
+        waiting = 900 / (self.stages - 1)
+        vectors = self.points * self.filters * len(self.steps.by_phase) / self.vector
+        storing = vectors * (self.vector * size / 32 + 0.1 * len(self.steps.result_axes)) + 300
+        storing *= 1 if self.columns_touch else 1.3
+        busy = stages * math.hypot(max(multiplying, copying), 0.5 * min(multiplying, copying))
+        alone = max(busy, stages * waiting) + storing
+        queued = ceil_div(self.tiles, hardware.processors)
+        cycles = max(queued * (busy + 0.3 * storing), ceil_div(queued, config["resident"]) * alone)
+        seconds = math.hypot(cycles / CLOCK, 0.8 * self.problem.bytes_moved / hardware.bandwidth)
+        return seconds + hardware.launch_seconds + self.operands.seconds(hardware)
+
+    def constants(self) -> Constants:
+        config, steps = self.config, self.steps
+        names = ("warpgroups", "repeats", "width", "shifts", "row_bytes")
+        axes, has_phases = steps.result_axes[:-1], len(steps.by_phase) > 1
+        return {name.upper(): config[name] for name in names} | {
+            "MIN_BLOCKS": config["resident"],
+            "POINTS_LEFT": bool(config["points_left"]),
+            "RANK": self.problem.rank,
+            "STAGES": self.stages,
+            "POINT_BYTES": self.point_bytes,
+            "FILTER_BYTES": self.filter_bytes,
+            "SHIFT_ROWS": abs(self.geometry.columns.tap_step),
+            "SHIFT_TAPS": 1 if self.geometry.columns.tap_step > 0 else -1,
+            "PHASES": len(steps.by_phase),
+            "PHASE_START": [0, *itertools.accumulate(map(len, steps.by_phase.values()))],
+            "PHASE_PLACE": [place for phase in steps.by_phase for place in phase if has_phases],
+            "SPREAD": [axis.spread for axis in axes],
+            "STEP_TAP": [step.tap for step in steps.steps],
+            "STEP_OFFSET": [offset for step in steps.steps for offset in step.offsets],
+            "AXES": len(axes),
+            "CHANNELS_LAST": self.geometry.channels_last,
+            "PATCH": self.patch,
+            "LINE_BYTES": self.line_bytes,
+            "VECTOR": self.vector,
+            "HAS_BIAS": self.problem.bias,
+        }
+
+    def arguments(self) -> Fields:
+        view, (*axes, images) = self.geometry.result, self.steps.result_axes
+        result = {
+            "data": view.slot,
+            "axes": [
+                {"grid": divisor(axis.grid), "size": axis.size, "step": axis.step}
+                for axis in axes or [images]
+            ],
+            "images": images.size,
+            "image_step": images.step,
+            "channels": view.size.channel,
+            "channel_step": view.step.channel,
+        }
+        walks = [
+            {"grid": divisor(walk.grid), "stride": walk.stride, "start": walk.lower}
+            for walk in self.steps.walks
+        ]
+        counts = {"tiles": self.tiles, "blocks": self.blocks, "passes": self.passes}
+        operands = {"result": result, "bias": self.bias}
+        return {**operands, "walks": walks, "slabs": divisor(self.slabs), **counts}
+
+    def launch(self) -> Launch:
+        operands, steps, dtype = self.operands, self.steps, self.problem.dtype
+        _, strides, lower, upper = zip(*steps.walks, strict=True)
+        sizes = (*(slide.source_size for slide in steps.slides), self.problem.input[0])
+        filter_sizes = (operands.channels, self.geometry.taps, self.geometry.result.size.channel)
+        rows, row_bytes = self.points + steps.halo, self.config["row_bytes"]
+        walk = (rows, row_bytes, lower, upper, strides)
+        maps = (
+            TensorMap(operands.source, dtype, (operands.channels, *sizes), *walk),
+            TensorMap(operands.filter, dtype, filter_sizes, self.filters, row_bytes),
+        )
+        prelude = _product_macros(self.config["width"]) + read("hopper.cuh")
+        return dataclasses.replace(super().launch(), maps=maps, prelude=prelude, starts_early=True)
+
+    def schedule(self) -> Schedule:
+        return Schedule([*self.operands.launches(), self.launch()], self.operands.workspace_bytes)
+
+
+def _product_macros(width: int) -> str:
+    """An asm statement has to spell out each of its registers."""
+    count = width // 2
+    registers = ", ".join(f"%{index}" for index in range(count))
+    sums = ", ".join(f"kind(sums[{index}])" for index in range(count))
+    return (
+        f'#define PRODUCT_WIDTH "{width}"\n'
+        f'#define PRODUCT_OPERANDS " {{{registers}}}, %{count}, %{count + 1}"\n'
+        f"#define PRODUCT_SUMS(kind, sums) {sums}\n"
+    )
+
+
+class WarpgroupGemm(KernelAlgorithm):
+    name = "warpgroup_gemm"
+    optimism = 0.7
+    convolution = _Convolution
+
+    def objection(self, problem: Problem) -> Declined | None:
+        if problem.direction == "backward_filter":
+            return Declined("needs the direction forward or backward_input")
+        if problem.groups != 1 or min(problem.weight[:2]) < THIN_CHANNELS:
+            return Declined(
+                f"needs one group of at least {THIN_CHANNELS} channels in and out, "
+                f"got groups={problem.groups} and weight={problem.weight}"
+            )
+        steps = _steps(Geometry.of(problem), problem.rank, 1)
+        return not_for_tensor_cores(problem) or steps.objection() or _operands(problem).objection()
+
+    def refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
+        if hardware.capability != _HOPPER:
+            return Declined(f"needs compute capability {_HOPPER}, got {hardware.capability}")
+        return super().refusal(problem, hardware)

@@ -1,0 +1,134 @@
+"""Hopper's own kernel: compiled, emulated, and on such a GPU in every kind of configuration."""
+
+import dataclasses
+import random
+
+import emulator
+import pytest
+import torch
+from kernel_cases import SMALL_GPU
+from support import assert_exact_enough, exact, random_problem
+
+from convtune import Problem
+from convtune.backends.base import Declined, Limits
+from convtune.backends.kernels.launches import Launch
+from convtune.backends.kernels.warpgroups import WarpgroupGemm
+from convtune.hardware import hardware_of
+from convtune.launch import nvrtc
+from convtune.layouts import LAYOUTS
+from convtune.threads import parallel_map
+from convtune.tuning.case import Case
+
+FAMILY = WarpgroupGemm()
+SMALL_HOPPER = dataclasses.replace(SMALL_GPU, capability=(9, 0), shared_memory=227 << 10)
+WIDTHS = [(8, 8), (32, 32), (24, 72), (54, 20), (100, 33), (136, 64), (16, 160), (64, 264)]
+
+each_kind = pytest.mark.parametrize(
+    ("direction", "layout"), [(d, each) for d in ("forward", "backward_input") for each in LAYOUTS]
+)
+
+
+def ragged_problem(direction, layout, seed, enlarged=False):
+    rng = random.Random(f"{direction} {layout} {seed}")
+    while True:
+        fixed = {"direction": direction, "layout": layout, "tf32": True, "groups": 1}
+        fixed |= {"dtype": rng.choice(["float16", "bfloat16", "float32"]), "taps": [1, 1, 2, 3]}
+        problem = random_problem(rng, "cuda", widths=rng.choice(WIDTHS), **fixed)
+        more = {1: 3000, 2: 60, 3: 10}[problem.rank] * enlarged
+        images, channels, *sizes = problem.input
+        sizes = [size + more for size in sizes]
+        if rng.random() < 0.5:
+            sizes[-1] = -(-sizes[-1] // 8) * 8
+            problem = problem.replace(padding="same")
+        problem = problem.replace(input=(images + 9 * enlarged, channels, *sizes))
+        if problem.layout == layout and not FAMILY.objection(problem):
+            return problem
+
+
+def designs(problem, hardware, count, seed):
+    """From the whole space, as the cost model's favourites are much alike."""
+    every = FAMILY.ranked(problem, hardware)
+    return random.Random(seed).sample(every, min(count, len(every)))
+
+
+def emulate(design):
+    problem = design.problem
+    case = Case(problem.replace(device="cpu"), seed=0)
+    case.poison_results()
+    emulator.run(design.schedule(), case.operands, False)
+    expected = exact(problem, *case.operands[:2], case.operands.bias)
+    assert_exact_enough(problem, case.operands, expected, str(design.config))
+
+
+@each_kind
+@pytest.mark.parametrize("seed", range(6))
+def test_matches_float64_in_the_emulator(direction, layout, seed):
+    (design,) = designs(ragged_problem(direction, layout, seed), SMALL_HOPPER, 1, seed)
+
+    emulate(design)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("    shared.filled[ring.stage].wait(ring.parity);\n", ""),
+        ("        shared.emptied[ring.stage].wait(ring.parity ^ 1);\n", ""),
+        ("  wait_for_products<0>();\n", ""),
+    ],
+    ids=["reads too early", "overwrites a stage", "stores too early"],
+)
+def test_the_emulator_notices_a_planted_fault(right, wrong, monkeypatch):
+    shapes = (1, 192, 6, 6), (16, 192, 3, 3)
+    problem = Problem(*shapes, dtype="float16", layout="channels_last", device="cuda")
+    design, source = FAMILY.ranked(problem, SMALL_HOPPER)[0], Launch.source
+    assert right in design.launch().source()
+    monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))
+
+    with pytest.raises(AssertionError, match=r"deadlock|on Problem"):
+        emulate(design)
+
+
+@each_kind
+def test_compiles(direction, layout):
+    for seed in range(3):
+        (design,) = designs(ragged_problem(direction, layout, seed), SMALL_HOPPER, 1, seed)
+        assert nvrtc.compile_cubin(design.launch().source(), (9, 0)).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"direction": "backward_filter"}, "forward or backward_input"),
+        ({"weight": (32, 16, 3, 3), "groups": 2}, "groups=2"),
+        ({"dtype": "float32", "tf32": False}, "TF32"),
+        ({"stride": 9}, "got [9, 9]"),
+        ({"padding": 129}, "within 128 of the input's edges"),
+    ],
+)
+def test_declines_with_the_rule_and_the_numbers(changes, reason):
+    given = {"input": (2, 32, 20, 20), "weight": (32, 32, 3, 3), "dtype": "float16"}
+
+    assert (
+        reason
+        in FAMILY.offer(Problem(**given | changes, device="cuda"), SMALL_HOPPER, Limits()).reason
+    )
+    assert "got (8, 0)" in FAMILY.offer(Problem(**given, device="cuda"), SMALL_GPU, Limits()).reason
+
+
+@pytest.mark.gpu
+@each_kind
+@pytest.mark.parametrize("seed", range(8))
+def test_a_sample_matches_float64(direction, layout, seed, cache):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    problem = ragged_problem(direction, layout, seed, enlarged=seed % 2)
+    limits, case = Limits(kernel_dir=cache.mkdir("kernels")), Case(problem, seed=0)
+    expected = exact(problem, *case.operands[:2], case.operands.bias)[0].cuda(), None
+    configs = [each.config for each in designs(problem, hardware_of(problem.device), 4, seed)]
+
+    plans = parallel_map(lambda config: FAMILY.prepare(problem, config, limits), configs)
+
+    for config, plan in zip(configs, plans, strict=True):
+        assert not isinstance(plan, Declined), plan
+        case.poison_results()
+        assert_exact_enough(problem, plan.run(case.operands), expected, str(config))
