@@ -11,7 +11,7 @@ import torch
 from convtune.errors import LibraryError
 from convtune.launch.execute import execute_on
 from convtune.launch.libraries import load_library
-from convtune.launch.program import Call, Pointer, Program, Slot
+from convtune.launch.program import Argument, Call, Pointer, Program, Slot
 
 _NON_BLOCKING_STREAM = 1
 _THREAD_LOCAL_CAPTURE = 1
@@ -70,7 +70,7 @@ def launch_call(
 ) -> Call:
     if not starts_early:
         grid = [blocks, 1, 1, threads, 1, 1, shared_bytes]
-        arguments = [function, *grid, Slot.STREAM, Pointer(parameters), 0]
+        arguments: list[Argument] = [function, *grid, Slot.STREAM, Pointer(parameters), 0]
         return Call(library().cuLaunchKernel, arguments)
     # A CUlaunchConfig, whose first seven numbers are 32 bits wide, with one CUlaunchAttribute.
     grid = [blocks | 1 << 32, 1 | threads << 32, 1 | 1 << 32, shared_bytes]

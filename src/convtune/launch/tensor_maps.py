@@ -1,4 +1,4 @@
-"""Descriptions of tensors for Hopper's copy engine. They hold an address, so each run makes its own."""
+"""Tensors as Hopper's copy engine sees them. A map holds an address, so each run makes its own."""
 
 import struct
 from collections.abc import Sequence
@@ -46,7 +46,7 @@ class TensorMap:
             box = [_ints([channels, *[1] * (rank - 2), self.rows]), _ints([1] * rank)]
             return Call(driver.library().cuTensorMapEncodeTiled, [*tensor, *box, *modes])
         corners, strides = (_ints(self.lower), _ints(self.upper)), _ints([1, *self.strides, 1])
-        walk = [*corners, channels, self.rows, strides]
+        walk: list[Argument] = [*corners, channels, self.rows, strides]
         return Call(driver.library().cuTensorMapEncodeIm2col, [*tensor, *walk, *modes])
 
 
