@@ -43,7 +43,7 @@ class Budget:
 
 BUDGETS = {
     "quick": Budget(0.0, 0.0, 3, math.inf, 1.0, 0.2),
-    "normal": Budget(0.05, 0.07, 5, 1.25, 1.0, 1.0),
+    "normal": Budget(0.05, 0.07, 5, 1.1, 1.0, 1.0),
     "thorough": Budget(2.0, 4.0, 15, 0.0, 40.0, math.inf, 200.0),
 }
 

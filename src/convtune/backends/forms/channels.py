@@ -7,7 +7,7 @@ from convtune.backends.forms.form import Form, Rewrite
 from convtune.backends.forms.views import DIAGONAL, Digit, View, along, plain_axes, unchanged
 from convtune.decision import Config
 from convtune.layouts import MAX_ALIGNMENT
-from convtune.problem import Problem, Shape
+from convtune.problem import THIN_CHANNELS, Problem, Shape
 
 
 def padded_count(problem: Problem, count: int, times: int = 1) -> int:
@@ -39,6 +39,11 @@ class ChannelsLast(Form):
     """Tensor cores want channels innermost. Odd channel counts are padded on the way."""
 
     name = "channels_last"
+
+    def helps_kernels(self, problem: Problem) -> bool:
+        """Channels-first, each phase of a stride would write every other element."""
+        is_dense = problem.groups == 1 and min(problem.weight[:2]) >= THIN_CHANNELS
+        return is_dense and problem.direction == "backward_input" and problem.stride[-1] > 1
 
     def options(self, problem: Problem) -> Sequence[Config] | Declined:
         if problem.channels_innermost:

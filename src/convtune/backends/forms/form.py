@@ -107,8 +107,6 @@ class Rewrite:
 class Form(Algorithm):
     nests = True
     deepest: ClassVar[int] = 0  # The most forms that may already be around it.
-    # False where convtune's kernels gain nothing from the form, as they run the outer problem too.
-    helps_kernels: ClassVar[bool] = False
 
     def __init__(self) -> None:
         self.version = launches.fingerprint()
@@ -118,6 +116,10 @@ class Form(Algorithm):
 
     @abstractmethod
     def rewrite(self, problem: Problem, config: Config) -> Rewrite: ...
+
+    def helps_kernels(self, problem: Problem) -> bool:
+        """Mostly convtune's kernels gain nothing from a form, as they run the outer problem too."""
+        return False
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         return nesting_objection(limits, self.deepest) or self.options(problem)
@@ -133,7 +135,8 @@ class Form(Algorithm):
         if config not in options:
             return Declined(f"the configuration must be one of {options}, got {dict(config)}")
         rewrite = self.rewrite(problem, options[options.index(config)])
-        solved = inner_plan(rewrite.inner, limits, sum(rewrite.buffer_bytes), self.helps_kernels)
+        own_bytes = sum(rewrite.buffer_bytes)
+        solved = inner_plan(rewrite.inner, limits, own_bytes, self.helps_kernels(problem))
         if isinstance(solved, Declined):
             return solved
         inner = solved.plan

@@ -20,7 +20,9 @@ class SpaceToDepth(Form):
     """
 
     name = "space_to_depth"
-    helps_kernels = True
+
+    def helps_kernels(self, problem: Problem) -> bool:
+        return True
 
     def options(self, problem: Problem) -> Sequence[Config] | Declined:
         strided = [axis for axis in problem.axes if axis.stride > 1]

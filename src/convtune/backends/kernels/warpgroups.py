@@ -29,6 +29,7 @@ _SWIZZLE_BYTES = 1024  # The pattern repeats after so many.
 _MOST_STAGES = 8
 _MOST_SHIFTS = 11
 _MOST_COPIED_ROWS = 1024
+_COPY_LATENCY = 450  # Cycles.
 _SPARE_REGISTERS = 38  # Beside the sums.
 _LEFT_SIDES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (4, 1))  # Warpgroups and repeats.
 
@@ -158,24 +159,32 @@ class _Convolution(Design):
         return min(self.tiles, self.hardware.processors * self.config["resident"])
 
     def estimate(self) -> float:
-        config, hardware, size = self.config, self.hardware, self.geometry.element_bytes
-        stages = len(self.steps.steps) * self.passes
+        """Its rates are fitted to timings of 860 configurations on an H200."""
+        config, hardware = self.config, self.hardware
+        queued = ceil_div(self.tiles, hardware.processors)
+        stages, storing = len(self.steps.steps) * self.passes, self._storing_cycles()
+        busy = stages * self._stage_cycles(fill=self.tiles / (queued * hardware.processors))
+        alone = max(busy, stages * _COPY_LATENCY / (self.stages - 1)) + storing
+        cycles = max(queued * (busy + storing), ceil_div(queued, config["resident"]) * alone)
+        moving = 1.2 * self.problem.bytes_moved / hardware.bandwidth
+        running = math.hypot((cycles / CLOCK) ** 2, moving**2) ** 0.5
+        return float(running) + hardware.launch_seconds / 4 + self.operands.seconds(hardware)
+
+    def _stage_cycles(self, fill: float) -> float:
+        config = self.config
         products = config["shifts"] * config["row_bytes"] // 32
         products *= config["warpgroups"] * config["repeats"]
         # A product reads both sides from shared memory, at 128 bytes a cycle.
-        multiplying = products * max(config["width"] / 2, 16 + config["width"] / 4) * 1.15
+        multiplying = products * max(config["width"] / 2, 16 + config["width"] / 4)
+        if config["warpgroups"] == config["resident"] == 1:
+            multiplying *= 1.25
         rows = self.points + self.steps.halo + config["shifts"] * self.filters
-        copying = rows * max(config["row_bytes"], 64) / 48
-        waiting = 900 / (self.stages - 1)
-        vectors = self.points * self.filters * len(self.steps.by_phase) / self.vector
-        storing = vectors * (self.vector * size / 32 + 0.1 * len(self.steps.result_axes)) + 300
-        storing *= 1 if self.columns_touch else 1.3
-        busy = stages * math.hypot(max(multiplying, copying), 0.5 * min(multiplying, copying))
-        alone = max(busy, stages * waiting) + storing
-        queued = ceil_div(self.tiles, hardware.processors)
-        cycles = max(queued * (busy + 0.3 * storing), ceil_div(queued, config["resident"]) * alone)
-        seconds = math.hypot(cycles / CLOCK, 0.8 * self.problem.bytes_moved / hardware.bandwidth)
-        return seconds + hardware.launch_seconds + self.operands.seconds(hardware)
+        return math.hypot(multiplying, rows * max(config["row_bytes"], 64) / 80 * fill)
+
+    def _storing_cycles(self) -> float:
+        locating = 0.12 * len(self.steps.result_axes) / self.vector / self.config["warpgroups"]
+        phase = self.points * self.filters * (self.geometry.element_bytes / 23 + locating) + 200
+        return len(self.steps.by_phase) * phase * (1 if self.columns_touch else 1.35)
 
     def constants(self) -> Constants:
         config, steps = self.config, self.steps
@@ -257,7 +266,7 @@ def _product_macros(width: int) -> str:
 
 class WarpgroupGemm(KernelAlgorithm):
     name = "warpgroup_gemm"
-    optimism = 0.7
+    optimism = 0.8
     convolution = _Convolution
 
     def objection(self, problem: Problem) -> Declined | None:
