@@ -8,10 +8,12 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
 from convtune import InvalidProblem, Problem
+from convtune.epilogue import ACTIVATIONS, FACTORS, Epilogue
 from convtune.problem import DIRECTIONS
 from convtune.runtime import decisions
 from convtune.tuning import search
@@ -43,6 +45,34 @@ def exact(problem, a, b, bias=None):
     if bias is not None:
         out = out + bias.to("cpu", torch.float64).view(-1, *[1] * problem.rank)
     return out, None
+
+
+def exact_fused(problem, operands):
+    """As exact(), with the epilogue. int8 follows the operation's own definition, in NumPy."""
+    sums = exact(problem, operands.a, operands.b)[0]
+    kind = np.float32 if problem.dtype == torch.int8 else np.float64
+
+    def array(value):
+        values = torch.as_tensor(value, dtype=torch.float64).cpu().numpy().astype(kind)
+        return values.reshape(-1, *[1] * problem.rank) if values.ndim == 1 else values
+
+    side, scale, side_scale = operands.extras
+    x = array(sums) * array(scale)
+    x = x if side is None else x + array(side) * array(side_scale)
+    x = torch.from_numpy(x if operands.bias is None else x + array(operands.bias)).double()
+    name, slope = problem.epilogue.activation, problem.epilogue.negative_slope
+    if name != "none":
+        x = F.leaky_relu(x, slope) if name == "leaky_relu" else getattr(F, name)(x)
+    return (x.round().clamp(-128, 127) if problem.dtype == torch.int8 else x), None
+
+
+def with_random_epilogue(problem, rng, int8=False):
+    """The problem, which must be a forward one, with an epilogue that is more than a bias."""
+    activation = rng.choice(ACTIVATIONS[:2] if int8 else ACTIVATIONS)
+    scale = rng.choice(["one", "one", "scalar", "channel"])
+    side_scale = rng.choice(FACTORS[(activation, scale) == ("none", "one") :])
+    epilogue = Epilogue(activation, scale, side_scale, negative_slope=0.2)
+    return problem.replace(epilogue=epilogue, dtype="int8" if int8 else problem.dtype)
 
 
 def results(function, *tensors):

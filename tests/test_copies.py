@@ -53,7 +53,7 @@ def run_on(device, launch, operands, workspace):
     if device == "cpu":
         return emulator.run(Schedule([launch]), operands, False, workspace)
     program = Program(loading.calls(launch, workspace.device, None))
-    return execute(program, workspace.device, [t.data_ptr() for t in (*operands, workspace)])
+    return execute(program, workspace.device, [t.data_ptr() for t in (*operands[:4], workspace)])
 
 
 def assert_copies_exactly(copy, device):

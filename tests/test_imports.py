@@ -26,6 +26,7 @@ LAYERS = [
     "hardware",
     "decision",
     "problem",
+    "epilogue",
     "arguments",
     "layouts",
     "torch_flags",

@@ -79,7 +79,7 @@ def test_filter_gradients_repeat_bit_for_bit(family):
     )
     plan, operands = first_plan(family, problem, Limits(deterministic=True)), Case(problem).operands
 
-    runs = [[t.clone() for t in plan.run(operands)[2:]] for _ in range(10)]
+    runs = [[t.clone() for t in plan.run(operands)[2:4]] for _ in range(10)]
 
     assert plan.workspace_bytes, "the sum was not split"
     assert all(torch.equal(a, b) for run in runs for a, b in zip(run, runs[0], strict=True))
@@ -98,7 +98,7 @@ def test_filter_gradients_can_do_without_workspace(family):
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 def test_a_nan_stays_in_its_own_image(family, layout):
     problem = typical(family, input=(8, 32, 7, 7), layout=layout)
-    a, b, out, bias = Case(problem).operands
+    a, b, out, bias, _ = Case(problem).operands
     a[3] = math.nan
 
     first_plan(family, problem, Limits()).run(Operands(a, b, out, bias))

@@ -80,7 +80,7 @@ def test_every_argument_is_part_of_the_key():
         ({"padding": "full"}, "same, valid, got 'full'"),
         ({"padding": [(1, 2, 3), 0]}, "a number or (low, high), got (1, 2, 3)"),
         ({"direction": "backward"}, "forward, backward_input, backward_filter, got 'backward'"),
-        ({"dtype": torch.int8}, "float16, bfloat16, float32, float64, got 'int8'"),
+        ({"dtype": torch.int16}, "float16, bfloat16, float32, float64, int8, got 'int16'"),
         ({"layout": "nhwc"}, "channels_first, channels_last, got 'nhwc'"),
         ({"device": "gpu"}, "device must be cpu, cuda or cuda:N, got 'gpu'"),
         ({"device": "meta"}, "cpu, cuda, got 'meta'"),

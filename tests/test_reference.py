@@ -58,7 +58,7 @@ def test_rounding_passes_and_a_missing_tap_fails(dtype, device):
 def test_a_wrong_bias_gradient_fails(device):
     problem = Problem((2, 3, 9), (4, 3, 3), direction="backward_filter", bias=True, device=device)
     case = Case(problem, seed=0)
-    a, b, out, bias = case.operands
+    a, b, out, bias, _ = case.operands
     for result, values in zip((out, bias), exact(problem, a, b), strict=True):
         result.copy_(values)
 

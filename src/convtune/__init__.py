@@ -17,6 +17,7 @@ from convtune.version import __version__
 
 if TYPE_CHECKING:
     from convtune.decision import Decision, Trial
+    from convtune.epilogue import Epilogue
     from convtune.functional import conv, conv_transpose
     from convtune.integrations.torch.hooks import disable, enable, enabled, is_enabled
     from convtune.log.reader import read_log
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Imported on first use, so that the command line can answer without loading PyTorch.
 _HOMES = {
     "decision": ("Decision", "Trial"),
+    "epilogue": ("Epilogue",),
     "functional": ("conv", "conv_transpose"),
     "integrations.torch.hooks": ("disable", "enable", "enabled", "is_enabled"),
     "log.reader": ("read_log",),
@@ -39,6 +41,7 @@ __all__ = [
     "ConvtuneError",
     "ConvtuneWarning",
     "Decision",
+    "Epilogue",
     "InvalidLog",
     "InvalidProblem",
     "InvalidSetting",

@@ -45,8 +45,8 @@ class Hardware:
     shared_memory: int = 0  # The most that one block can have.
 
     def rate(self, problem: Problem) -> float:
-        if problem.dtype.itemsize == 2:
-            return max(self.tensor_rate, self.scalar_rate)
+        if problem.dtype.itemsize <= 2:
+            return max(self.tensor_rate, self.scalar_rate) * 2 / problem.dtype.itemsize
         return max(self.tensor_rate / 2, self.scalar_rate) if problem.tf32 else self.scalar_rate
 
     def floor(self, problem: Problem) -> float:

@@ -46,6 +46,10 @@ def in_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     return restrided(tensor, strides)
 
 
+def memory_of(dense: torch.Tensor) -> torch.Tensor:
+    return dense.as_strided([dense.numel()], [1])
+
+
 def alignment_of(tensor: torch.Tensor) -> int:
     address = tensor.data_ptr() | MAX_ALIGNMENT
     return address & -address

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
@@ -10,6 +10,7 @@ import torch
 
 from convtune import arguments, torch_flags
 from convtune.arguments import DTYPES, Padding, Pairs, PerAxis
+from convtune.epilogue import PLAIN, Epilogue
 from convtune.errors import InvalidProblem
 from convtune.layouts import LAYOUTS, MAX_ALIGNMENT, Layout, dense_strides, fits_both_layouts
 
@@ -20,6 +21,9 @@ Shape = tuple[int, ...]
 T = TypeVar("T")
 
 THIN_CHANNELS = 8  # Fewer than this cannot fill a tensor core's tile.
+
+_DTYPES = DTYPES | {"int8": torch.int8}
+_MOST_INT8_PRODUCTS = 2**17 - 1  # Their sum then fits 32 bits.
 
 
 def by_direction(direction: Direction, first: T, second: T, third: T) -> tuple[T, T, T]:
@@ -59,6 +63,7 @@ class Problem:
 
     A transposed convolution is the backward_input direction. `layout` holds for all three tensors.
     `tf32=None` follows PyTorch's flag. `alignment` is that of a's and b's addresses, in bytes.
+    A forward problem may have an `epilogue`, and be in int8, with a bias in float32.
     """
 
     input: Shape
@@ -74,6 +79,7 @@ class Problem:
     bias: bool
     tf32: bool
     alignment: tuple[int, int]
+    epilogue: Epilogue
 
     def __init__(
         self,
@@ -90,6 +96,7 @@ class Problem:
         bias: bool = False,
         tf32: bool | None = None,
         alignment: Sequence[int] = (MAX_ALIGNMENT, MAX_ALIGNMENT),
+        epilogue: Epilogue | Mapping[str, Any] = PLAIN,
     ) -> None:
         def put(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
@@ -106,7 +113,7 @@ class Problem:
         put("padding", tuple(_canonical_padding(i, axis) for i, axis in enumerate(self.axes)))
 
         put("direction", arguments.one_of("direction", direction, DIRECTIONS))
-        put("dtype", DTYPES[arguments.one_of("dtype", arguments.dtype_name(dtype), DTYPES)])
+        put("dtype", _DTYPES[arguments.one_of("dtype", arguments.dtype_name(dtype), _DTYPES)])
         layout = arguments.one_of("layout", layout, LAYOUTS)
         put("layout", layout if self.layout_matters else "channels_first")
         put("device", arguments.resolve_device(device))
@@ -114,6 +121,7 @@ class Problem:
         can_use_tf32 = self.dtype == torch.float32 and self.device.type == "cuda"
         put("tf32", can_use_tf32 and bool(torch_flags.conv_allows_tf32() if tf32 is None else tf32))
         put("alignment", _checked_alignment(alignment, self.dtype))
+        put("epilogue", _checked_epilogue(epilogue, self))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -154,6 +162,15 @@ class Problem:
         return self.input[1] if self.direction == "backward_input" else self.weight[0]
 
     @property
+    def bias_dtype(self) -> torch.dtype:
+        return torch.float32 if self.dtype == torch.int8 else self.dtype
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether more than a bias follows the convolution, as it always does in int8."""
+        return self.epilogue != PLAIN
+
+    @property
     def layout_matters(self) -> bool:
         return not all(map(fits_both_layouts, (self.input, self.weight, self.output)))
 
@@ -174,7 +191,8 @@ class Problem:
     @property
     def bytes_moved(self) -> int:
         """Each operand read once and the result written once."""
-        return sum(map(math.prod, self.shapes)) * self.dtype.itemsize
+        side = math.prod(self.output) * self.epilogue.has_side_input
+        return (sum(map(math.prod, self.shapes)) + side) * self.dtype.itemsize
 
     @property
     def reduction_length(self) -> int:
@@ -189,6 +207,9 @@ class Problem:
     def to_json(self) -> dict[str, Any]:
         """Arguments that rebuild the problem. A device's index is no part of a decision."""
         values = {f.name: _as_lists(getattr(self, f.name)) for f in dataclasses.fields(self)}
+        del values["epilogue"]
+        if self.is_fused:
+            values["epilogue"] = dataclasses.asdict(self.epilogue)
         return values | {"dtype": arguments.dtype_name(self.dtype), "device": self.device.type}
 
     def __str__(self) -> str:
@@ -202,6 +223,7 @@ class Problem:
             f"dilation {joined(self.dilation)}": max(self.dilation) > 1,
             f"groups {self.groups}": self.groups > 1,
             "bias": self.bias,
+            str(self.epilogue): self.is_fused,
         }
         parts = [f"{self.direction} {joined(self.input)} * {joined(self.weight)}"]
         parts += [text for text, shown in optional.items() if shown]
@@ -255,3 +277,22 @@ def _checked_alignment(alignment: Sequence[int], dtype: torch.dtype) -> tuple[in
             f"got {values}"
         )
     return values
+
+
+def _checked_epilogue(given: Epilogue | Mapping[str, Any], problem: Problem) -> Epilogue:
+    epilogue = Epilogue(**given) if isinstance(given, Mapping) else given
+    if not isinstance(epilogue, Epilogue):
+        raise InvalidProblem(f"epilogue must be a convtune.Epilogue, got {given!r}")
+    is_int8 = problem.dtype == torch.int8
+    if problem.direction != "forward" and (is_int8 or epilogue != PLAIN):
+        raise InvalidProblem(f"int8 and epilogues need direction forward, got {problem.direction}")
+    if not is_int8:
+        return epilogue
+    arguments.one_of("in int8, activation", epilogue.activation, ("none", "relu"))
+    if (count := problem.reduction_length) > _MOST_INT8_PRODUCTS:
+        raise InvalidProblem(
+            f"in int8, a result may sum at most {_MOST_INT8_PRODUCTS} products, which 32 bits "
+            f"hold: weight={problem.weight} makes it {count}"
+        )
+    ones = [name for name in ("scale", "side_scale") if getattr(epilogue, name) == "one"]
+    return dataclasses.replace(epilogue, **dict.fromkeys(ones, "scalar"))  # type: ignore[arg-type]

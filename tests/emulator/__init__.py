@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from convtune.backends.program_plan import slot_words
 from convtune.launch.program import Call, Pointer, Program
 
 HERE = Path(__file__).parent
@@ -80,12 +81,12 @@ def run(schedule, operands, sums_bias, workspace=None):
     runtime = _runtime()
     if workspace is None:
         workspace = torch.full([schedule.workspace_bytes], 255, dtype=torch.uint8)
-    tensors = [*operands, workspace]
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    sizes = [0 if tensor is None else tensor.nbytes for tensor in tensors]
-    buffers = zip(addresses, sizes, [False, False, True, sums_bias, True], strict=True)
+    written = [operands.out, workspace, *[operands.bias] * sums_bias]
+    tensors = [t for t in (*operands[:4], workspace, *operands.extras) if torch.is_tensor(t)]
+    buffers = [(t.data_ptr(), t.nbytes, any(t is each for each in written)) for t in tensors]
     words = [word for buffer in buffers for word in buffer]
     runtime.emulator_set_buffers((ctypes.c_int64 * len(words))(*words), len(tensors))
+    addresses, extras = slot_words(operands, workspace)
     calls = [
         Call(
             runtime.emulator_launch,
@@ -93,5 +94,5 @@ def run(schedule, operands, sums_bias, workspace=None):
         )
         for each in schedule.launches
     ]
-    index, status = Program(calls).interpret([*addresses, 0])
+    index, status = Program(calls).interpret([*addresses, 0, *extras])
     assert not status, f"{schedule.launches[index].file}: {FAULTS[status]}"

@@ -28,6 +28,15 @@ inline int min(int a, int b) { return a < b ? a : b; }
 inline float __uint_as_float(unsigned word) { return __builtin_bit_cast(float, word); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return static_cast<unsigned long>(a) * b >> 32; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __expf(float x) { return __builtin_expf(x); }
+inline float erff(float x) { return __builtin_erf(x); }
+inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
+inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
+inline float at_least(float x, float bound) { return x < bound ? bound : x; }
+inline float at_most(float x, float bound) { return x > bound ? bound : x; }
 inline void __syncthreads() { emulator_barrier(); }
 inline char* shared_memory() { return emulator_shared(); }
 inline void let_next_kernel_start() {}

@@ -35,6 +35,18 @@ class Limits:
     )
 
 
+class Extras(NamedTuple):
+    """What an epilogue takes besides the bias.
+
+    The side input is laid out like the result, and aligned to 16 bytes. A scale for each channel
+    is a dense float32 tensor, and a single one a number that float32 holds.
+    """
+
+    side: torch.Tensor | None = None
+    scale: torch.Tensor | float = 1.0
+    side_scale: torch.Tensor | float = 1.0
+
+
 class Operands(NamedTuple):
     """Dense in the problem's layout. `bias` is a result in the backward_filter direction."""
 
@@ -42,6 +54,7 @@ class Operands(NamedTuple):
     b: torch.Tensor
     out: torch.Tensor
     bias: torch.Tensor | None = None
+    extras: Extras = Extras()
 
 
 class Plan(ABC):
@@ -75,6 +88,7 @@ class Algorithm(ABC):
     built_in: ClassVar[bool] = True
     compiles: ClassVar[bool] = False  # Whether `prepare` may take as long as a compiler does.
     nests: ClassVar[bool] = False  # Whether `prepare` tunes an inner problem.
+    fuses: ClassVar[bool] = False  # Whether it is shown problems with an epilogue.
 
     @abstractmethod
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
@@ -107,6 +121,12 @@ class TensorPlan(Plan):
         self.fill(operands.a, operands.b, operands.out)
         finish_bias(self.problem, operands)
         return operands
+
+
+def not_fusing(algorithm: Algorithm, problem: Problem) -> Declined | None:
+    if problem.is_fused and not algorithm.fuses:
+        return Declined(f"has no epilogue, and this problem's is: {problem.epilogue}")
+    return None
 
 
 def not_on_nvidia(problem: Problem) -> Declined | None:

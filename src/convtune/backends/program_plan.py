@@ -7,7 +7,7 @@ import torch
 from convtune.backends.base import Operands, Plan, finish_bias
 from convtune.launch import driver
 from convtune.launch.execute import execute
-from convtune.launch.program import Call, Program
+from convtune.launch.program import Call, Program, float_word
 from convtune.problem import Problem
 
 
@@ -35,7 +35,7 @@ class ProgramPlan(Plan):
 
     def run(self, operands: Operands) -> Operands:
         workspace = self._workspace()
-        seconds = execute(self.program, self.problem.device, _addresses(*operands, workspace))
+        seconds = execute(self.program, self.problem.device, *slot_words(operands, workspace))
         self.launch_seconds = min(self.launch_seconds or seconds, seconds)
         if not self.fuses_bias:
             finish_bias(self.problem, operands)
@@ -44,8 +44,8 @@ class ProgramPlan(Plan):
     def capture_failure(self, operands: Operands) -> str | None:
         if self.problem.device.type != "cuda":
             return None
-        addresses = _addresses(*operands, self._workspace())
-        return driver.capture_failure(self.program, self.problem.device.index, addresses)
+        words = slot_words(operands, self._workspace())
+        return driver.capture_failure(self.program, self.problem.device.index, *words)
 
     def _workspace(self) -> torch.Tensor | None:
         if not self.workspace_bytes:
@@ -53,5 +53,12 @@ class ProgramPlan(Plan):
         return torch.empty(self.workspace_bytes, dtype=torch.uint8, device=self.problem.device)
 
 
-def _addresses(*tensors: torch.Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+def slot_words(operands: Operands, workspace: torch.Tensor | None) -> tuple[list[int], list[int]]:
+    """For the slots before the stream, and for those after it."""
+    return [*map(_word, (*operands[:4], workspace))], [*map(_word, operands.extras)]
+
+
+def _word(value: torch.Tensor | float | None) -> int:
+    if isinstance(value, torch.Tensor):
+        return value.data_ptr()
+    return 0 if value is None else float_word(value, double=False)

@@ -10,14 +10,17 @@ from convtune import torch_flags
 from convtune.arguments import pad_amounts
 from convtune.backends import stock
 from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan
+from convtune.backends.finishing import finish
 from convtune.decision import Config
+from convtune.epilogue import PLAIN
 from convtune.hardware import hardware_of
-from convtune.layouts import Layout, in_layout
+from convtune.layouts import MAX_ALIGNMENT, Layout, in_layout
 from convtune.problem import Axis, Problem
 
 
 class PyTorch(Algorithm):
     name = "pytorch"
+    fuses = True
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         return _against_flags(problem, limits) or [{}]
@@ -75,6 +78,8 @@ def _against_flags(problem: Problem, limits: Limits) -> Declined | None:
 
 
 def stock_plan(problem: Problem) -> Plan:
+    if problem.is_fused:
+        return _FinishedPlan(problem)
     return StockPlan(problem) if problem.evenly_padded else _PaddedPlan(problem)
 
 
@@ -92,7 +97,7 @@ class StockPlan(Plan):
 
     def run(self, operands: Operands) -> Operands:
         problem = self._problem
-        a, b, out, bias = operands
+        a, b, out, bias, _ = operands
         geometry = (*self._window, False, self._no_extra, problem.groups)
         # The backward kernel reads only the shape and layout of the tensor that `out` stands for.
         if problem.direction == "forward":
@@ -126,6 +131,25 @@ class _PaddedPlan(Plan):
             return done._replace(a=operands.a, out=in_layout(done.out, self._problem.layout))
         whole = self._inner.run(operands._replace(out=self._padded.empty(self._padded.input))).out
         operands.out.copy_(F.pad(whole, [-amount for amount in self._amounts]))
+        return operands
+
+
+class _FinishedPlan(Plan):
+    """The bare convolution, then the epilogue. PyTorch has none in int8, but float64 is exact."""
+
+    def __init__(self, problem: Problem) -> None:
+        dtype = torch.float64 if problem.dtype == torch.int8 else problem.dtype
+        if dtype == torch.float16 and problem.epilogue.scale != "one":
+            dtype = torch.float32  # The sums could overflow before they are scaled.
+        aligned = problem.alignment if dtype == problem.dtype else [MAX_ALIGNMENT] * 2
+        self._problem = problem
+        self._bare = problem.replace(dtype=dtype, bias=False, epilogue=PLAIN, alignment=aligned)
+        self._inner = stock_plan(self._bare)
+
+    def run(self, operands: Operands) -> Operands:
+        a, b = (tensor.to(self._bare.dtype) for tensor in (operands.a, operands.b))
+        sums = self._inner.run(Operands(a, b, operands.out)).out
+        finish(self._problem, sums.round_() if operands.a.dtype == torch.int8 else sums, operands)
         return operands
 
 

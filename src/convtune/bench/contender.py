@@ -48,7 +48,7 @@ def serve(connection: Connection, role: Role, settings: Mapping[str, object]) ->
 
 def torch_call(problem: Problem, operands: Operands) -> Callable[[], Operands]:
     """The call that a program, or autograd on its behalf, makes for this problem."""
-    a, b, out, bias = operands
+    a, b, out, bias, _ = operands
     rank, groups = problem.rank, problem.groups
     even = [min(pair) for pair in problem.padding]
     rest = pad_amounts(

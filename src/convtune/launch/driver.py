@@ -90,7 +90,9 @@ def _capture_stream(device_index: int) -> ctypes.c_void_p:
     return stream
 
 
-def capture_failure(program: Program, device_index: int, addresses: Sequence[int]) -> str | None:
+def capture_failure(
+    program: Program, device_index: int, addresses: Sequence[int], extras: Sequence[int]
+) -> str | None:
     """Records the program into a graph that is never run, out of PyTorch's sight."""
     with _capture_lock, torch.cuda.device(device_index):
         bind_context(device_index)
@@ -98,7 +100,7 @@ def capture_failure(program: Program, device_index: int, addresses: Sequence[int
         try:
             checked("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL_CAPTURE)
             try:
-                execute_on(program, device_index, [*addresses, stream.value or 0])
+                execute_on(program, device_index, [*addresses, stream.value or 0, *extras])
             finally:
                 checked("cuStreamEndCapture", stream, ctypes.byref(graph))
                 checked("cuGraphDestroy", graph)

@@ -10,29 +10,31 @@ import torch
 
 from convtune.errors import LibraryError
 from convtune.launch import native
-from convtune.launch.program import Program
+from convtune.launch.program import Program, Slot
 
 # A cuDNN handle serves one thread at a time. The launcher has the same locks.
 _device_locks: defaultdict[int, threading.Lock] = defaultdict(threading.Lock)
 
 
-def execute(program: Program, device: torch.device, addresses: Sequence[int]) -> float:
+def execute(
+    program: Program, device: torch.device, addresses: Sequence[int], extras: Sequence[int] = ()
+) -> float:
     """On the device's current stream. `addresses` are those of a, b, out, bias and workspace.
 
-    Returns the seconds that the calls took.
+    `extras` fill the slots after the stream. Returns the seconds that the calls took.
     """
     if device.type != "cuda":
-        return execute_on(program, 0, [*addresses, 0])
+        return execute_on(program, 0, [*addresses, 0, *extras])
     with torch.cuda.device(device.index):
         stream = torch._C._cuda_getCurrentRawStream(device.index)
-        return execute_on(program, device.index, [*addresses, stream])
+        return execute_on(program, device.index, [*addresses, stream, *extras])
 
 
 def execute_on(program: Program, device_index: int, bases: Sequence[int]) -> float:
     started = time.perf_counter()
     if (launcher := native.loaded()) is not None:
         outcome = (ctypes.c_int64 * 2)()
-        words = (ctypes.c_int64 * len(bases))(*bases)
+        words = (ctypes.c_int64 * len(Slot))(*bases)
         launcher.convtune_execute(program.encoded, device_index, words, outcome)
         index, status = outcome
     else:

@@ -29,7 +29,7 @@ using Words = std::vector<Word>;
 
 // Programs: launch/program.py writes them.
 
-enum Slot { CONSTANT, FRAME, A, B, OUT, BIAS, WORKSPACE, STREAM, SLOTS };
+enum Slot { CONSTANT, FRAME, A, B, OUT, BIAS, WORKSPACE, STREAM, SIDE, SCALE, SIDE_SCALE, SLOTS };
 constexpr int MAX_ARGUMENTS = 24;
 constexpr Word FRAME_ALIGNMENT = 64;
 

@@ -28,6 +28,9 @@ class Slot(enum.IntEnum):
     BIAS = 5
     WORKSPACE = 6
     STREAM = 7
+    SIDE = 8
+    SCALE = 9  # An address, or a single scale's float32 bits.
+    SIDE_SCALE = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +113,7 @@ class Program:
         memory = (ctypes.c_int64 * (len(self._frame) + ALIGNED_WORDS))()
         skipped = -ctypes.addressof(memory) % (WORD * ALIGNED_WORDS)
         frame = (ctypes.c_int64 * len(self._frame)).from_buffer(memory, skipped)
-        slots = (0, ctypes.addressof(frame), *bases)
+        slots = (0, ctypes.addressof(frame), *bases, *[0] * len(Slot))
         frame[:] = [value + slots[slot] for value, slot in self._frame]
         for index, (function, places) in enumerate(self._steps):
             if status := _callable(function, len(places))(*[frame[place] for place in places]):

@@ -5,20 +5,25 @@ import random
 
 import torch
 
-from convtune.backends.base import Operands
+from convtune.backends.base import Extras, Operands
 from convtune.decision import Failure
-from convtune.layouts import MAX_ALIGNMENT, dense_strides
+from convtune.layouts import MAX_ALIGNMENT, dense_strides, memory_of
 from convtune.problem import Problem, Shape
-from convtune.tuning.reference import sample_result
+from convtune.tuning.drawing import draw
+from convtune.tuning.reference import sample_result, with_epilogue
 
 _COMPARED_AT_ONCE = 1 << 26
 _TF32_ROUNDOFF = 2.0**-11
 _WATCHED_ELEMENTS = 64  # Of each input.
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def tolerance(problem: Problem) -> float:
     """The largest |result - exact| / (|exact| + typical size) that rounding explains."""
-    stored = torch.finfo(problem.dtype).eps / 2
+    if problem.dtype == torch.int8:
+        return 0.0
+    # An epilogue in a kernel of its own starts from sums that have been rounded once already.
+    stored = torch.finfo(problem.dtype).eps / 2 * (1 + problem.is_fused)
     summed = torch.finfo(torch.promote_types(problem.dtype, torch.float32)).eps / 2
     operands = 8 * _TF32_ROUNDOFF if problem.tf32 else 0.0
     return 4 * stored + operands + summed * (64 + 8 * math.sqrt(problem.reduction_length))
@@ -30,17 +35,26 @@ class Case:
     def __init__(self, problem: Problem, seed: int | None = None) -> None:
         self.problem = problem
         self.tolerance = tolerance(problem)
-        self._seed = random.SystemRandom().getrandbits(63) if seed is None else seed
-        a_shape, b_shape, out_shape = problem.shapes
+        self._seed = 2 * random.SystemRandom().getrandbits(62) if seed is None else seed
+        (a_shape, b_shape, out_shape), epilogue = problem.shapes, problem.epilogue
+
+        def by_channel(dtype: torch.dtype) -> torch.Tensor:
+            return torch.empty(problem.bias_size, dtype=dtype, device=problem.device)
+
+        kinds = (epilogue.scale, epilogue.side_scale)
         self.operands = Operands(
             _allocate(problem, a_shape, problem.alignment[0]),
             _allocate(problem, b_shape, problem.alignment[1]),
             problem.empty(out_shape),
-            problem.empty([problem.bias_size]) if problem.bias else None,
+            by_channel(problem.bias_dtype) if problem.bias else None,
+            Extras(
+                problem.empty(out_shape) if epilogue.has_side_input else None,
+                *(by_channel(torch.float32) if kind == "channel" else 1.0 for kind in kinds),
+            ),
         )
-        a, b, _, bias = self.operands
-        sums_bias = problem.direction == "backward_filter"
-        self._inputs = [a, b] if bias is None or sums_bias else [a, b, bias]
+        a, b, _, bias, extras = self.operands
+        given = (a, b, None if problem.direction == "backward_filter" else bias, *extras)
+        self._inputs = [each for each in given if isinstance(each, torch.Tensor)]
         self._start()
 
     def redraw(self) -> None:
@@ -49,24 +63,28 @@ class Case:
         self._start()
 
     def _start(self) -> None:
-        problem, (a, b, _, bias) = self.problem, self.operands
-        sums_bias = problem.direction == "backward_filter"
         self._draw_inputs()
         self._checksum = self._input_checksum()
+        problem, (a, b, _, bias, _) = self.problem, self.operands
 
         self._samples = sample_result(problem, a, b, random.Random(self._seed))
         self._expected = self._samples.values
         self._bias_gradient = None
-        if bias is not None and sums_bias:
-            self._bias_gradient = _channel_sums(b)
+        if problem.direction != "backward_filter":
+            self._expected = with_epilogue(problem, self._samples, self.operands)
         elif bias is not None:
-            self._expected = self._expected + bias.double()[self._samples.index[1]]
+            self._bias_gradient = _channel_sums(b)
         self._scale = _scale(self._expected)
         self._passed: torch.Tensor | None = None
 
     def poison_results(self) -> None:
         """So that an element which a candidate leaves unwritten fails the check."""
-        self.operands.out.fill_(math.nan)
+        if self.problem.dtype != torch.int8:
+            self.operands.out.fill_(math.nan)
+        elif self._passed is not None:
+            torch.bitwise_not(self._passed, out=self.operands.out)
+        else:
+            self.operands.out.fill_(-127)
         if self._bias_gradient is not None and self.operands.bias is not None:
             self.operands.bias.fill_(math.nan)
 
@@ -107,42 +125,36 @@ class Case:
             self._draw_inputs()
 
     def _draw_inputs(self) -> None:
-        """Uniform and signed, scaled so that results are near 1 and float16 holds them all."""
-        generator = torch.Generator(self.problem.device).manual_seed(self._seed)
-        bound = math.sqrt(3) * self.problem.reduction_length**-0.25
-        for tensor in self._inputs:
-            reach = 1.0 if tensor.dim() == 1 else bound
-            _memory(tensor).uniform_(-reach, reach, generator=generator)
+        extras = draw(self.problem, self.operands, self._seed)
+        self.operands = self.operands._replace(extras=extras)
 
     def _inputs_changed(self) -> torch.Tensor:
         return (self._input_checksum() != self._checksum).any()
 
     def _input_checksum(self) -> torch.Tensor:
         """A sum notices any one element. It misses a flip or a negation, which a few show."""
-        integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[self.problem.dtype.itemsize]
         parts = []
-        for bits in (_memory(tensor).view(integers) for tensor in self._inputs):
+        for tensor in self._inputs:
+            bits = memory_of(tensor).view(_INTEGERS[tensor.dtype.itemsize])
             step = len(bits) // _WATCHED_ELEMENTS | 1  # Odd, so as not to stay in one channel.
-            parts += [bits.sum(0, keepdim=True, dtype=integers), bits[::step]]
+            parts += [bits.sum(0, keepdim=True, dtype=bits.dtype), bits[::step]]
         return torch.cat(parts)
 
     def _worst_overall(self, out: torch.Tensor) -> torch.Tensor:
+        if self._passed is None and not out.is_floating_point():
+            return out.new_zeros(())
         if self._passed is None:  # Only NaN and infinity can be told, and they survive this.
             largest: torch.Tensor = torch.linalg.vector_norm(out, math.inf)
             return largest * 0
         if out.stride() != self._passed.stride():
             out = self.problem.empty(out.shape).copy_(out)
-        chunks = (_memory(tensor).split(_COMPARED_AT_ONCE) for tensor in (out, self._passed))
+        chunks = (memory_of(tensor).split(_COMPARED_AT_ONCE) for tensor in (out, self._passed))
         worst = [_worst(got, wanted, self._scale) for got, wanted in zip(*chunks, strict=True)]
         return torch.stack(worst).max()
 
 
 def _wrong(message: str) -> Failure:
     return Failure(f"wrong result: {message}", "wrong")
-
-
-def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.as_strided([tensor.numel()], [1])
 
 
 def _scale(exact: torch.Tensor) -> float:
@@ -152,6 +164,8 @@ def _scale(exact: torch.Tensor) -> float:
 
 def _worst(got: torch.Tensor, wanted: torch.Tensor, scale: float) -> torch.Tensor:
     """NaN if any element is."""
+    if not wanted.is_floating_point():
+        wanted = wanted.float()
     relative = (got - wanted).div_(wanted.abs().add_(scale))
     worst: torch.Tensor = torch.linalg.vector_norm(relative, math.inf)
     return worst

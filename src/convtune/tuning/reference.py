@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import torch
 
+from convtune.backends.base import Operands
 from convtune.problem import Axis, Problem
 
 _ELEMENTS_AT_ONCE = 1 << 22
@@ -34,6 +35,34 @@ def sample_result(
     if problem.direction == "backward_filter":
         return _sample_filter_gradient(problem, a, b, rng)
     return _sample_image(problem, a, b, rng)
+
+
+def with_epilogue(problem: Problem, samples: Samples, operands: Operands) -> torch.Tensor:
+    """The samples' values with the bias and the epilogue. int8 is defined by float32 arithmetic."""
+    is_int8, epilogue = problem.dtype == torch.int8, problem.epilogue
+    side, scale, side_scale = operands.extras
+
+    def rounded(x: torch.Tensor) -> torch.Tensor:
+        return x.float().double() if is_int8 else x
+
+    def of_channel(factor: torch.Tensor | float) -> torch.Tensor | float:
+        return factor.double()[samples.index[1]] if isinstance(factor, torch.Tensor) else factor
+
+    x = rounded(rounded(samples.values) * of_channel(scale))
+    if side is not None:
+        x = rounded(x + rounded(side[samples.index].double() * of_channel(side_scale)))
+    if operands.bias is not None:
+        x = rounded(x + of_channel(operands.bias))
+    match epilogue.activation:
+        case "relu" | "leaky_relu":
+            x = torch.where(x > 0, x, epilogue.negative_slope * x)
+        case "relu6":
+            x = x.clamp(0, 6)
+        case "silu":
+            x = x / (1 + torch.exp(-x))
+        case "gelu":
+            x = x * (1 + torch.erf(x / math.sqrt(2))) / 2
+    return x.round().clamp(-128, 127) if is_int8 else x
 
 
 def _picks(size: int, count: int, rng: random.Random) -> list[int]:

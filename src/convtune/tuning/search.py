@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from convtune.backends.base import Algorithm, Declined, Limits
+from convtune.backends.base import Algorithm, Declined, Limits, not_fusing
 from convtune.decision import Config, Decision, Failure, Trial
 from convtune.errors import NoAlgorithmWorked
 from convtune.hardware import hardware_of
@@ -100,7 +100,7 @@ def configs_of(
     algorithm: Algorithm, problem: Problem, limits: Limits
 ) -> Sequence[Config] | Failure:
     try:
-        configs = algorithm.configs(problem, limits)
+        configs = not_fusing(algorithm, problem) or algorithm.configs(problem, limits)
     except Exception as error:
         return failure_from(error)
     return Failure(configs.reason, "declined") if isinstance(configs, Declined) else configs
@@ -227,8 +227,12 @@ class _Search:
                 first.update(seconds=min(earlier + first.samples))
 
     def _check_on_other_data(self, algorithms: Sequence[Algorithm]) -> None:
-        """A user's function may have kept something from one call to the next."""
-        names = {algorithm.name for algorithm in algorithms if not algorithm.built_in}
+        """A user's function may have kept something from one call to the next.
+
+        In int8, the second draw has the large values that the first lacks.
+        """
+        is_int8 = self._problem.dtype == torch.int8
+        names = {algorithm.name for algorithm in algorithms if is_int8 or not algorithm.built_in}
         if theirs := [c for c in self._ranked() if c.trial.algorithm in names]:
             self._rig.case.redraw()
             for candidate in theirs:

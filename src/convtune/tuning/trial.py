@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan
+from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, not_fusing
 from convtune.decision import Config, Failure, Trial
 from convtune.errors import Unsupported, summary
 from convtune.problem import Problem
@@ -52,7 +52,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def prepare(algorithm: Algorithm, problem: Problem, config: Config, limits: Limits) -> Candidate:
     candidate = Candidate(Trial(algorithm.name, config))
     try:
-        plan = algorithm.prepare(problem, config, limits)
+        plan = not_fusing(algorithm, problem) or algorithm.prepare(problem, config, limits)
     except Exception as error:  # Whatever goes wrong costs this candidate and nothing more.
         candidate.fail(failure_from(error))
         return candidate
@@ -164,5 +164,5 @@ def _measure_workspace(plan: Plan, operands: Operands) -> int:
 
     before = requested()
     done = plan.run(operands)
-    results = [new for new, old in zip(done, operands, strict=True) if new is not old]
+    results = [new for new, old in zip(done[:4], operands[:4], strict=True) if new is not old]
     return max(requested() - before - sum(t.nbytes for t in results if t is not None), 0)

@@ -174,12 +174,8 @@ class _SplitPlan(Plan):
         is_summed = self.pieces[0].cuts[2] is None
         total = torch.zeros_like(operands.out, dtype=wide) if is_summed else operands.out
         for piece in self.pieces:
-            given = Operands(
-                *(
-                    self._operand(piece, i, t)
-                    for i, t in enumerate((operands.a, operands.b, operands.out))
-                )
-            )
+            a, b, out = (self._operand(piece, i, t) for i, t in enumerate(operands[:3]))
+            given = Operands(a, b, out)
             result = self.plans[piece.problem].run(given).out
             if (cut := piece.cuts[2]) is None:
                 total += result

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from convtune.arguments import pad_amounts
-from convtune.layouts import Layout, dense_strides
+from convtune.layouts import Layout, dense_strides, memory_of
 from convtune.problem import Shape
 
 DIAGONAL = -1  # An outer axis of size 1 that does not exist: it keeps only what lands on 0.
@@ -132,4 +132,4 @@ def unchanged(shape: Shape) -> View:
 
 
 def _memory(dense: torch.Tensor, sizes: Sequence[int]) -> torch.Tensor:
-    return dense.as_strided([dense.numel()], [1]).view(tuple(sizes))
+    return memory_of(dense).view(tuple(sizes))

@@ -48,6 +48,7 @@ class Launch:
         kind = {
             "IS_FLOAT32": self.dtype == torch.float32,
             "IS_BFLOAT16": self.dtype == torch.bfloat16,
+            "IS_INT8": self.dtype == torch.int8,
             "STARTS_EARLY": self.starts_early,
         }
         parts = [

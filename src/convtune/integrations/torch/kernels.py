@@ -65,7 +65,7 @@ def convolution_backward(
         results[0] = for_input.run(arranged, None).out
     if for_weight:
         sums = grad_output.new_empty(grad_output.shape[1]) if for_weight.task.bias else None
-        _, _, results[1], results[2] = for_weight.run(arranged, sums)
+        results[1:] = for_weight.run(arranged, sums)[2:4]
         if wanted[2] and sums is None:
             results[2] = arranged[0].sum([0, *range(2, grad_output.dim())])
     return results, route

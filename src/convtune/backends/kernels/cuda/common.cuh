@@ -1,11 +1,32 @@
 // Elements, tensors and index arithmetic. launches.py packs these structs field for field.
 
-constexpr int ELEMENT_BYTES = IS_FLOAT32 ? 4 : 2;
+constexpr int ELEMENT_BYTES = IS_FLOAT32 ? 4 : IS_INT8 ? 1 : 2;
 constexpr int CHUNK = 16 / ELEMENT_BYTES;  // Elements in the widest access.
 
 struct alignas(ELEMENT_BYTES) Element {
   char bytes[ELEMENT_BYTES];
 };
+
+template <bool IS_WHOLE> struct SumOf { using Type = float; };
+template <> struct SumOf<true> { using Type = int; };
+using Sum = SumOf<IS_INT8>::Type;
+
+// Beside 1.5 x 2^23, a float's last bits are a whole number. The conversion instructions are slow.
+constexpr float WHOLE = 12582912.0f;
+
+INLINE float from_int8(unsigned word, int byte) {
+  return __uint_as_float(__byte_perm(word ^ 0x80808080u, 0x4b400000u, 0x7650 + byte)) - (WHOLE + 128);
+}
+
+// Rounded half to even, and saturated. NaN gives -128.
+template <int COUNT>
+INLINE unsigned to_int8(const float* values) {
+  unsigned bits[4] = {};
+#pragma unroll
+  for (int i = 0; i < COUNT; ++i) bits[i] = __float_as_uint(fminf(fmaxf(values[i], -128.0f), 127.0f) + WHOLE);
+  const unsigned low = __byte_perm(bits[0], bits[1], 0x40);
+  return COUNT <= 2 ? low : __byte_perm(low, __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+}
 
 // Up to 16 bytes of elements, in registers.
 template <int COUNT>
@@ -15,6 +36,7 @@ struct Vector {
 
   INLINE float operator[](int i) const {
     if constexpr (IS_FLOAT32) return __uint_as_float(words[i]);
+    else if constexpr (IS_INT8) return from_int8(words[i / 4], i % 4);
     else return widen(words[i / 2], i % 2);
   }
 
@@ -23,6 +45,7 @@ struct Vector {
 #pragma unroll
     for (int i = 0; i < (BYTES + 3) / 4; ++i) {
       if constexpr (IS_FLOAT32) vector.words[i] = __float_as_uint(values[i]);
+      else if constexpr (IS_INT8) vector.words[i] = to_int8<(COUNT < 4 ? COUNT : 4)>(values + 4 * i);
       else vector.words[i] = narrow(values[2 * i], COUNT > 1 ? values[2 * i + 1] : 0.0f);
     }
     return vector;

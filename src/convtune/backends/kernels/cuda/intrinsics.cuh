@@ -51,8 +51,10 @@ INLINE void load_global(unsigned* words, const void* address, bool wanted) {
         : "l"(address), "r"(flag));
   } else if constexpr (BYTES == 4) {
     asm(IF_WANTED("%2", "ld.global.nc.u32 %0, [%1]") : "+r"(words[0]) : "l"(address), "r"(flag));
-  } else {
+  } else if constexpr (BYTES == 2) {
     asm(IF_WANTED("%2", "ld.global.nc.u16 %0, [%1]") : "+r"(words[0]) : "l"(address), "r"(flag));
+  } else {
+    asm(IF_WANTED("%2", "ld.global.nc.u8 %0, [%1]") : "+r"(words[0]) : "l"(address), "r"(flag));
   }
 #undef IF_WANTED
 }
@@ -65,8 +67,10 @@ INLINE void store_words(void* address, const unsigned* words) {
     *static_cast<uint2*>(address) = make_uint2(words[0], words[1]);
   } else if constexpr (BYTES == 4) {
     *static_cast<unsigned*>(address) = words[0];
-  } else {
+  } else if constexpr (BYTES == 2) {
     *static_cast<unsigned short*>(address) = words[0];
+  } else {
+    *static_cast<unsigned char*>(address) = words[0];
   }
 }
 
@@ -80,8 +84,10 @@ INLINE void load_shared(unsigned* words, const void* address) {
     words[0] = v.x, words[1] = v.y;
   } else if constexpr (BYTES == 4) {
     words[0] = *static_cast<const unsigned*>(address);
-  } else {
+  } else if constexpr (BYTES == 2) {
     words[0] = *static_cast<const unsigned short*>(address);
+  } else {
+    words[0] = *static_cast<const unsigned char*>(address);
   }
 }
 
@@ -139,6 +145,18 @@ INLINE unsigned narrow(float low, float high) {
 INLINE unsigned round_to_tf32(unsigned word) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
   return word;
+}
+
+// Unlike fmaxf and fminf, these keep a NaN.
+
+INLINE float at_least(float x, float bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+  return x;
+}
+
+INLINE float at_most(float x, float bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bound));
+  return x;
 }
 
 // Warp-wide operations. Lanes 8i to 8i+7 name the 16-byte rows of matrix i.

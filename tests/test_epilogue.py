@@ -1,0 +1,134 @@
+"""Problems with an epilogue: their key, their check, and every algorithm that takes them."""
+
+import json
+import random
+
+import pytest
+import torch
+from support import assert_exact_enough, exact_fused, random_problem, with_random_epilogue
+
+import convtune
+from convtune import Epilogue, InvalidProblem, Problem
+from convtune.backends import registry
+from convtune.backends.base import Declined
+from convtune.backends.pytorch import stock_plan
+from convtune.runtime import decisions
+from convtune.settings import Settings
+from convtune.tuning.case import Case
+
+SHAPES = (2, 8, 9, 9), (12, 8, 3, 3)
+EVERYTHING = Epilogue("relu", "scalar", "scalar")
+
+
+def fused_problems(device, count):
+    rng = random.Random(0)
+    for index in range(count):
+        problem = random_problem(rng, device, direction="forward", tf32=True)
+        yield with_random_epilogue(problem, rng, int8=index % 3 == 0)
+
+
+def test_the_epilogue_is_in_the_key_and_a_plain_key_does_not_mention_it():
+    kinds = [Epilogue(), Epilogue("relu"), EVERYTHING, Epilogue(scale="channel")]
+    kinds += [Epilogue("leaky_relu"), Epilogue("leaky_relu", negative_slope=0.2)]
+    problems = [Problem(*SHAPES, epilogue=each) for each in kinds]
+    texts = [json.dumps(each.to_json()) for each in problems]
+
+    assert len(set(texts)) == len(kinds)
+    assert [Problem(**json.loads(text)) for text in texts] == problems
+    assert "epilogue" not in texts[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"direction": "backward_input", "epilogue": EVERYTHING}, "got backward_input"),
+        ({"direction": "backward_filter", "dtype": "int8"}, "got backward_filter"),
+        ({"dtype": "int8", "epilogue": Epilogue("gelu")}, "none, relu, got 'gelu'"),
+        ({"dtype": "int8", "input": (1, 2**17, 1), "weight": (1, 2**17, 1)}, "makes it 131072"),
+        ({"epilogue": {"activation": "tanh"}}, "got 'tanh'"),
+        ({"epilogue": {"scale": "zero"}}, "got 'zero'"),
+        ({"epilogue": "relu"}, "must be a convtune.Epilogue"),
+    ],
+)
+def test_a_broken_rule_is_named(changes, message):
+    with pytest.raises(InvalidProblem, match=message):
+        Problem(**{"input": SHAPES[0], "weight": SHAPES[1]} | changes)
+
+
+@pytest.mark.parametrize(
+    "algorithm", [each for each in registry.BUILT_IN if each.fuses], ids=lambda each: each.name
+)
+def test_matches_the_definition_or_declines(algorithm, device):
+    limits, ran = decisions.limits_of(Settings.of()), 0
+    for seed, problem in enumerate(fused_problems(device, 45)):
+        configs = algorithm.configs(problem, limits)
+        plan = (
+            configs
+            if isinstance(configs, Declined)
+            else algorithm.prepare(problem, configs[0], limits)
+        )
+        if isinstance(plan, Declined):
+            continue
+        case = Case(problem, seed)
+        case.poison_results()
+        done = plan.run(case.operands)
+        assert_exact_enough(problem, done, exact_fused(problem, case.operands))
+        assert case.check(done)[1] is None
+        if (ran := ran + 1) == 6 and algorithm is not registry.DEFAULT:
+            break
+
+    assert ran or (device == "cpu" and algorithm.compiles), "declined every problem"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"activation": "none"},
+        {"scale": 1.0},
+        {"side_scale": 1.0},
+        {"side": None},
+    ],
+    ids=lambda fault: next(iter(fault)),
+)
+def test_the_check_notices_a_part_left_out(fault, dtype):
+    problem = Problem(*SHAPES, dtype=dtype, bias=True, epilogue=EVERYTHING, device="cpu")
+    case = Case(problem, seed=0)
+    if "activation" in fault:
+        done = stock_plan(problem.replace(epilogue=Epilogue("none", "scalar", "scalar"))).run(
+            case.operands
+        )
+    else:
+        extras = case.operands.extras._replace(**fault)
+        done = stock_plan(problem).run(case.operands._replace(extras=extras))
+
+    assert case.check(done)[1].kind == "wrong"
+
+
+@pytest.mark.parametrize(
+    "rounding",
+    [lambda x: (x.float() + 0.5).floor(), torch.round],
+    ids=["half up", "without float32's own rounding"],
+)
+def test_the_int8_check_notices_another_rounding(rounding):
+    epilogue = Epilogue("none", "scalar")
+    problem = Problem(*SHAPES, dtype="int8", bias=True, epilogue=epilogue, device="cpu")
+    case = Case(problem, seed=0)
+    a, b, out, bias, extras = case.operands
+    assert case.check(stock_plan(problem).run(case.operands))[1] is None
+
+    unrounded = torch.conv2d(a.double(), b.double()) * extras.scale + bias.view(-1, 1, 1)
+    out.copy_(rounding(unrounded).clamp(-128, 127))
+
+    assert case.check(case.operands)[1].kind == "wrong"
+
+
+def test_a_fused_problem_is_tuned_and_stored_apart_from_its_plain_one(device):
+    plain = Problem(*SHAPES, bias=True, device=device)
+    fused = plain.replace(epilogue=EVERYTHING)
+    decision = convtune.tune(fused)
+    decisions.forget()
+
+    assert convtune.tune(fused, mode="strict").best == decision.best
+    assert registry.named(decision.best.algorithm).fuses
+    assert "has no epilogue" in convtune.profile(fused, "im2col").failure
