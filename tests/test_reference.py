@@ -14,7 +14,7 @@ from convtune.tuning.case import Case
 
 
 def sampled(problem, seed=0):
-    a, b, _, _ = Case(problem, seed).operands
+    a, b, _, _, _ = Case(problem, seed).operands
     return reference.sample_result(problem, a, b, random.Random(seed)), exact(problem, a, b)[0]
 
 
@@ -45,7 +45,7 @@ def test_every_corner_is_sampled(rank, direction):
 def test_rounding_passes_and_a_missing_tap_fails(dtype, device):
     problem = Problem((2, 32, 9, 9), (8, 32, 3, 3), dtype=dtype, device=device)
     case = Case(problem, seed=0)
-    a, b, out, _ = case.operands
+    a, b, out, _, _ = case.operands
     short = b.clone()
     short[:, 7, 1, 1] = 0
 
@@ -69,7 +69,7 @@ def test_a_wrong_bias_gradient_fails(device):
 
 def test_operands_have_the_problems_layout_and_alignment(device):
     problem = Problem((2, 3, 9), (4, 3, 2), layout="channels_last", alignment=(4, 8), device=device)
-    a, b, out, _ = Case(problem).operands
+    a, b, out, _, _ = Case(problem).operands
 
     assert [t.stride() for t in (a, b, out)] == [(27, 1, 3), (6, 1, 3), (32, 1, 4)]
     assert [t.data_ptr() % 16 for t in (a, b, out)] == [4, 8, 0]
