@@ -18,23 +18,27 @@ from convtune.version import __version__
 if TYPE_CHECKING:
     from convtune.decision import Decision, Trial
     from convtune.epilogue import Epilogue
-    from convtune.functional import conv, conv_transpose
+    from convtune.functional import conv, conv_transpose, fused_conv
+    from convtune.integrations.torch.freezing import optimize
     from convtune.integrations.torch.hooks import disable, enable, enabled, is_enabled
     from convtune.log.reader import read_log
     from convtune.log.values import InvalidLog, LogRecord, LogResult
     from convtune.problem import Problem
     from convtune.runtime.api import algorithms, profile, register, stats, tune, unregister
+    from convtune.tensorflow_style import fused_conv2d_bias_activation
 
 # Imported on first use, so that the command line can answer without loading PyTorch.
 _HOMES = {
     "decision": ("Decision", "Trial"),
     "epilogue": ("Epilogue",),
-    "functional": ("conv", "conv_transpose"),
+    "functional": ("conv", "conv_transpose", "fused_conv"),
+    "integrations.torch.freezing": ("optimize",),
     "integrations.torch.hooks": ("disable", "enable", "enabled", "is_enabled"),
     "log.reader": ("read_log",),
     "log.values": ("InvalidLog", "LogRecord", "LogResult"),
     "problem": ("Problem",),
     "runtime.api": ("algorithms", "profile", "register", "stats", "tune", "unregister"),
+    "tensorflow_style": ("fused_conv2d_bias_activation",),
 }
 
 __all__ = [
@@ -60,7 +64,10 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "fused_conv",
+    "fused_conv2d_bias_activation",
     "is_enabled",
+    "optimize",
     "profile",
     "read_log",
     "register",

@@ -49,6 +49,10 @@ def for_settings(settings: Settings) -> ctypes.CDLL | None:
         return None
 
 
+def serves_fused_calls(settings: Settings) -> bool:
+    return False
+
+
 def load(settings: Settings) -> ctypes.CDLL:
     global _launcher, _failure
     with _lock:

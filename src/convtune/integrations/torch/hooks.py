@@ -95,7 +95,7 @@ def _reset_launcher() -> None:
         launcher.convtune_reset(is_enabled())
 
 
-def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps torch.compile out of a kernel, without paying a second or two to import it."""
     shielded = torch._compile._disable_dynamo(kernel)
 
@@ -105,23 +105,23 @@ def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-@_untraced
+@untraced
 def _convolution(*arguments: Any) -> torch.Tensor:
     return kernels.convolution(*arguments)[0]
 
 
-@_untraced
+@untraced
 def _convolution_backward(*arguments: Any) -> tuple[Any, ...]:
     return tuple(kernels.convolution_backward(*arguments)[0])
 
 
-@_untraced
+@untraced
 def _serve_convolution(*arguments: Any) -> tuple[Any, ...]:
     out, route = kernels.convolution(*arguments)
     return out, route and route.encoded()
 
 
-@_untraced
+@untraced
 def _serve_convolution_backward(*arguments: Any) -> tuple[Any, ...]:
     gradients, route = kernels.convolution_backward(*arguments)
     return *gradients, route and route.encoded()

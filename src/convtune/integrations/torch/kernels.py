@@ -13,8 +13,7 @@ from convtune import torch_flags
 from convtune.backends import stock
 from convtune.integrations.torch import problems
 from convtune.integrations.torch.problems import Task, Window
-from convtune.integrations.torch.routes import Route, Sketch, Tensors
-from convtune.layouts import MAX_ALIGNMENT
+from convtune.integrations.torch.routes import Route, Sketch, Tensors, describe
 from convtune.runtime import decisions, state
 
 _MOST_ROUTES = 1 << 14
@@ -85,7 +84,7 @@ def _find_route(
     if torch._C._is_tracing():  # A trace would record the winner's steps, for these shapes only.
         return None, ()
     signature = (
-        *map(_describe, operands),
+        *map(describe, operands),
         *(tuple(part) if isinstance(part, list) else part for part in window),
         *torch_flags.snapshot(),
         extras,
@@ -105,10 +104,3 @@ def _find_route(
         _routes.clear()
     _routes[signature] = route
     return route, results
-
-
-def _describe(tensor: torch.Tensor | None) -> object:
-    if tensor is None:
-        return None
-    alignment = tensor.data_ptr() % MAX_ALIGNMENT
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment

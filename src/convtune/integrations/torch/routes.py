@@ -13,12 +13,29 @@ from convtune.backends.pytorch import StockPlan
 from convtune.errors import InvalidProblem
 from convtune.integrations.torch import problems
 from convtune.integrations.torch.problems import Task, Window
-from convtune.layouts import dense_strides, restrided
+from convtune.layouts import MAX_ALIGNMENT, dense_strides, restrided
 from convtune.problem import Problem, Shape
 from convtune.runtime import serving
 from convtune.settings import Settings
 
 Tensors = Sequence[Any]  # Tensors, and None for an absent bias.
+
+
+def describe(tensor: torch.Tensor | None) -> object:
+    """All of a tensor that a route depends on."""
+    if tensor is None:
+        return None
+    alignment = tensor.data_ptr() % MAX_ALIGNMENT
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment
+
+
+def encoded_job(served: serving.Served, a: int, b: int, shape: Shape, strides: Shape) -> list[int]:
+    """For the launcher, which leaves a job without a program to PyTorch."""
+    program = [0, 0, 0]
+    if isinstance(plan := served.plan, ProgramPlan):
+        fuses_bias = plan.fuses_bias and served.problem.bias
+        program = [ctypes.addressof(plan.program.encoded), plan.workspace_bytes, fuses_bias]
+    return [*program, a, b, len(shape), *shape, len(strides), *strides]
 
 
 @dataclass(frozen=True)
@@ -49,18 +66,15 @@ class Route:
         return [restrided(tensor, strides) if strides else tensor for tensor, strides in pairs]
 
     def encoded(self) -> torch.Tensor | None:
-        """For launcher.cpp, or None if a job needs Python."""
+        """For the launcher, or None if a job needs Python."""
         words = [word for strides in self.copies for word in (len(strides), *strides)]
         for job in self.jobs:
             if job is None:
                 words += [0] * 7
                 continue
-            if not isinstance(plan := job.served.plan, ProgramPlan):
+            if not isinstance(job.served.plan, ProgramPlan):
                 return None
-            fuses_bias = plan.fuses_bias and job.task.bias
-            words += [ctypes.addressof(plan.program.encoded), plan.workspace_bytes, fuses_bias]
-            words += [job.task.a, job.task.b, len(job.shape), *job.shape]
-            words += [len(job.strides), *job.strides]
+            words += encoded_job(job.served, job.task.a, job.task.b, job.shape, job.strides)
         return torch.tensor(words, dtype=torch.int64, device="cpu")
 
 

@@ -1,0 +1,64 @@
+"""The plan that serves a call of one of convtune's own operators, which need no enable()."""
+
+import os
+from typing import Any, TypeVar
+
+from convtune import torch_flags
+from convtune.errors import Unsupported
+from convtune.problem import Problem
+from convtune.runtime import decisions, serving, state
+from convtune.settings import Settings
+
+_Value = TypeVar("_Value")
+
+_MOST_REMEMBERED = 1 << 14
+_served: dict[tuple[object, ...], serving.Served] = {}
+state.on_change(_served.clear)
+
+_last_read: tuple[dict[Any, Any], Settings] | None = None
+
+
+def settings_in_force() -> Settings:
+    """As state.current_settings(), but the environment is parsed only when it has changed."""
+    global _last_read
+    if (settings := state.enabled_settings()) is not None:
+        return settings
+    # Comparing the dictionary behind os.environ costs less than one look-up through it.
+    variables = getattr(os.environ, "_data", os.environ)
+    last = _last_read
+    if last is None or last[0] != variables:
+        last = _last_read = dict(variables), Settings.of()
+    return last[1]
+
+
+def serve(
+    problem: Problem, settings: Settings, algorithm: str | None, insist: bool = True
+) -> tuple[serving.Served, bool]:
+    """The plan, and whether it holds for later calls too.
+
+    Unless `insist`, the default stands in for an algorithm that cannot run the problem.
+    """
+    key = (problem, settings, algorithm, insist, torch_flags.wants_determinism())
+    if (served := _served.get(key)) is not None:
+        return served, True
+    cannot_tune = decisions.is_inside_convtune() or torch_flags.is_capturing(problem.device)
+    if algorithm is None and cannot_tune:
+        return serving.serve_named(problem, "default", settings), False
+    if algorithm is None:
+        served = serving.serve(problem, settings)
+    else:
+        try:
+            served = serving.serve_named(problem, algorithm, settings)
+        except Unsupported:
+            if insist:
+                raise
+            served = serving.serve_named(problem, "default", settings)
+    return remember(_served, key, served), True
+
+
+def remember(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
+    """Keeps the table small in a program whose shapes never repeat."""
+    if len(table) >= _MOST_REMEMBERED:
+        table.clear()
+    table[key] = value
+    return value
