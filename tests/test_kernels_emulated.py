@@ -40,10 +40,11 @@ def test_matches_float64(family, direction, layout):
     [
         (Depthwise(), "within(first.row + ROW_OFFSET[i], view.size.row)", "true"),
         (Grouped(), "  finish_copies();\n", ""),
-        (Grouped(), "  __syncthreads();\n  tile.channel = slab;", "  tile.channel = slab;"),
+        (Grouped(), "  __syncthreads();\n  store_box", "  store_box"),
         (Banded(), "(7 - lane / 4)", "(lane / 4)"),
+        (Grouped(), "  take_turn();\n", ""),
     ],
-    ids=["no bounds check", "no wait", "no barrier", "mirrored band"],
+    ids=["no bounds check", "no wait", "no barrier", "mirrored band", "out of turn"],
 )
 def test_the_emulator_notices_a_planted_fault(family, right, wrong, monkeypatch):
     design = some_design(
@@ -53,5 +54,5 @@ def test_the_emulator_notices_a_planted_fault(family, right, wrong, monkeypatch)
     assert right in design.launch().source()
     monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))
 
-    with pytest.raises(AssertionError, match=r"out of bounds|on Problem"):
+    with pytest.raises(AssertionError, match=r"out of bounds|before its wait|on Problem"):
         emulate(design)

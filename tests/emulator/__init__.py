@@ -49,7 +49,7 @@ def _runtime():
     return ctypes.CDLL(_build((HERE / "runtime.cpp").read_text(), "-O2"), ctypes.RTLD_GLOBAL)
 
 
-def _entry(launch):
+def _library(launch):
     checks = [
         f'static_assert(__builtin_offsetof(Arguments, {name}) == {offset}, "{name}");'
         for name, offset, _ in launch.layout()
@@ -57,11 +57,26 @@ def _entry(launch):
     checks.append(f"static_assert(sizeof(Arguments) <= {8 * len(launch.words())});")
     kinds = ["Arguments", *["TensorMap"] * len(launch.maps)]
     parameters = ", ".join(f"*(const {kind}*)given[{i}]" for i, kind in enumerate(kinds))
-    entry = f'extern "C" void entry(const void* const* given) {{ run({parameters}); }}'
+    body = f"run_thread([&] {{ run({parameters}); }});"
+    entry = f'extern "C" void entry(const void* const* given) {{ {body} }}'
     headers = ["intrinsics.h", *["hopper.h"] * bool(launch.prelude)]
     intrinsics = "".join((HERE / name).read_text() for name in headers)
     source = "\n".join([launch.source(intrinsics), *checks, entry])
-    return ctypes.cast(ctypes.CDLL(_build(source, "-O0")).entry, ctypes.c_void_p).value
+    return ctypes.CDLL(_build(source, "-O0"))
+
+
+def _entry(library):
+    return ctypes.cast(library.entry, ctypes.c_void_p).value
+
+
+def _assert_waited(launch, library):
+    counters = [ctypes.c_int.in_dll(library, name) for name in ("early_accesses", "early_ends")]
+    accesses, ends = (counter.value for counter in counters)
+    for counter in counters:
+        counter.value = 0
+    if "SideBySide" not in launch.source():  # Such copies have nothing to wait for.
+        assert not accesses, f"{launch.file}: touched memory before its wait"
+        assert not ends, f"{launch.file}: ended before its wait"
 
 
 def _parameters(launch):
@@ -87,12 +102,15 @@ def run(schedule, operands, sums_bias, workspace=None):
     words = [word for buffer in buffers for word in buffer]
     runtime.emulator_set_buffers((ctypes.c_int64 * len(words))(*words), len(tensors))
     addresses, extras = slot_words(operands, workspace)
+    loaded = [(launch, _library(launch)) for launch in schedule.launches]
     calls = [
         Call(
             runtime.emulator_launch,
-            [_entry(each), each.blocks, each.threads, each.shared_bytes, _parameters(each)],
+            [_entry(library), each.blocks, each.threads, each.shared_bytes, _parameters(each)],
         )
-        for each in schedule.launches
+        for each, library in loaded
     ]
     index, status = Program(calls).interpret([*addresses, 0, *extras])
     assert not status, f"{schedule.launches[index].file}: {FAULTS[status]}"
+    for launch, library in loaded:
+        _assert_waited(launch, library)

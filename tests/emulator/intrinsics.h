@@ -1,7 +1,8 @@
 // cuda/intrinsics.cuh for a CPU. Threads are coroutines; blocks run one after another.
 //
 // It is stricter than a GPU: shared memory starts as NaN, a copy lands only when it is waited for,
-// and an access that is misaligned or outside every buffer is a fault.
+// and an access that is misaligned or outside every buffer is a fault. In a kernel that starts
+// early, it counts what a thread does to global memory before it has waited.
 
 #define KERNEL(threads, blocks) static void
 #define INLINE inline
@@ -39,9 +40,27 @@ inline float at_least(float x, float bound) { return x < bound ? bound : x; }
 inline float at_most(float x, float bound) { return x > bound ? bound : x; }
 inline void __syncthreads() { emulator_barrier(); }
 inline char* shared_memory() { return emulator_shared(); }
-inline void let_next_kernel_start() {}
-inline void wait_for_previous_kernel() {}
 inline void finish_copies() { emulator_finish_copies(); }
+
+static bool has_waited[1024];
+int early_accesses, early_ends;
+
+inline void let_next_kernel_start() {}
+inline void wait_for_previous_kernel() { has_waited[threadIdx.x] = true; }
+
+inline bool may_access(const void* address, int bytes, bool writes) {
+  constexpr unsigned long MOST_SHARED_BYTES = 228 << 10;
+  const unsigned long offset = static_cast<const char*>(address) - emulator_shared();
+  early_accesses += offset >= MOST_SHARED_BYTES && !has_waited[threadIdx.x];
+  return emulator_may_access(address, bytes, writes);
+}
+
+template <class Run>
+inline void run_thread(Run run) {
+  has_waited[threadIdx.x] = !STARTS_EARLY;
+  run();
+  early_ends += threadIdx.x == 0 && !has_waited[0];
+}
 
 template <class T>
 inline const T* as_base(const T* pointer) {
@@ -63,7 +82,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
 template <int BYTES>
 inline void load_global(unsigned* words, const void* address, bool wanted) {
   for (int i = 0; i < (BYTES + 3) / 4; ++i) words[i] = 0;
-  if (wanted && emulator_may_access(address, BYTES, false)) __builtin_memcpy(words, address, BYTES);
+  if (wanted && may_access(address, BYTES, false)) __builtin_memcpy(words, address, BYTES);
 }
 
 template <int BYTES>
@@ -78,12 +97,12 @@ inline void reload_shared(unsigned* words, const void* address) {
 
 template <int BYTES>
 inline void store_words(void* address, const unsigned* words) {
-  if (emulator_may_access(address, BYTES, true)) __builtin_memcpy(address, words, BYTES);
+  if (may_access(address, BYTES, true)) __builtin_memcpy(address, words, BYTES);
 }
 
 template <int BYTES>
 inline void start_copy(void* to, const void* from, bool wanted) {
-  if (emulator_may_access(to, BYTES, true) && (!wanted || emulator_may_access(from, BYTES, false))) {
+  if (emulator_may_access(to, BYTES, true) && (!wanted || may_access(from, BYTES, false))) {
     emulator_copy_later(to, wanted ? from : nullptr, BYTES);
   }
 }
@@ -94,6 +113,14 @@ inline float widen(unsigned word, int half) {
 
 inline unsigned narrow(float low, float high) {
   return emulator_narrow(low, IS_BFLOAT16) | emulator_narrow(high, IS_BFLOAT16) << 16;
+}
+
+inline unsigned narrow_positive(float low, float high) {
+  return narrow(at_least(low, 0), at_least(high, 0));
+}
+
+inline unsigned pair_at_most(unsigned word, unsigned bounds) {
+  return narrow(at_most(widen(word, 0), widen(bounds, 0)), at_most(widen(word, 1), widen(bounds, 1)));
 }
 
 inline unsigned round_to_tf32(unsigned word) {
@@ -117,7 +144,8 @@ inline void load_matrices(unsigned* words, const void* row) {
   }
 }
 
-inline void multiply_chunks(float* sums, const unsigned* a, const unsigned* b, int chunks) {
+template <class Sum>
+inline void multiply_chunks(Sum* sums, const unsigned* a, const unsigned* b, int chunks) {
   unsigned long own[8] = {};
   for (int i = 0; i < 2 * chunks; ++i) own[i] = a[i];
   for (int i = 0; i < chunks; ++i) own[4 + i] = b[i];
@@ -127,13 +155,19 @@ inline void multiply_chunks(float* sums, const unsigned* a, const unsigned* b, i
     for (int k = 0; k < 4 * chunks; ++k) {
       const unsigned left = lanes[8 * (lane / 4 * 4 + k % 4) + k / 4 * 2 + i / 2];
       const unsigned right = lanes[8 * ((lane % 4 * 2 + i % 2) * 4 + k % 4) + 4 + k / 4];
-      sums[i] += IS_FLOAT32 ? __uint_as_float(left) * __uint_as_float(right)
-                            : widen(left, 0) * widen(right, 0) + widen(left, 1) * widen(right, 1);
+      if constexpr (IS_INT8) {
+        using Byte = signed char;
+        for (int shift = 0; shift < 32; shift += 8) sums[i] += Byte(left >> shift) * Byte(right >> shift);
+      } else {
+        sums[i] += IS_FLOAT32 ? __uint_as_float(left) * __uint_as_float(right)
+                              : widen(left, 0) * widen(right, 0) + widen(left, 1) * widen(right, 1);
+      }
     }
   }
 }
 
-inline void multiply(float* sums, const unsigned* a, const unsigned* b) {
+template <class Sum>
+inline void multiply(Sum* sums, const unsigned* a, const unsigned* b) {
   multiply_chunks(sums, a, b, 2);
 }
 

@@ -7,8 +7,11 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+import torch
+
 from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.base import Declined
+from convtune.backends.kernels import epilogue
 from convtune.backends.kernels.algorithm import KernelAlgorithm, not_depthwise, not_for_tensor_cores
 from convtune.backends.kernels.boxed import Boxed, BoxedGradient
 from convtune.backends.kernels.boxes import Box, Channels, Extent, column_run
@@ -115,6 +118,7 @@ class _Banded(Boxed):
 
 class _Convolution(_Banded):
     file = "banded.cu"
+    starts_early = True
     depths = (2, 1, 4, 8)
     columns_at_once = 8
 
@@ -203,6 +207,7 @@ class _Convolution(_Banded):
         row_taps = self.shaped.rows.taps
         return {
             **self.band_constants(),
+            **epilogue.started_constants(self.problem),
             "STRIP": self.config["strip"],
             "SPAN": self.span,
             "UNROLLED_LINES": row_taps if row_taps <= unrolled else 1 + (unrolled > 1),
@@ -212,7 +217,7 @@ class _Convolution(_Banded):
         return {
             **self.views(),
             "filter": Slot.B,
-            "bias": self.bias,
+            "epilogue": epilogue.started_fields(self.problem),
             **self.walk(),
             "filters": self.problem.weight[0],
             "rounds": self.rounds,
@@ -291,10 +296,13 @@ class _FilterGradient(_Banded, BoxedGradient):
 class Banded(KernelAlgorithm):
     name = "depthwise_banded"
     optimism = 0.55
+    fuses = True
     convolution = _Convolution
     filter_gradient = _FilterGradient
 
     def objection(self, problem: Problem) -> Declined | None:
         if (taps := math.prod(problem.weight[2:])) < _FEWEST_TAPS:
             return Declined(f"needs a filter of at least {_FEWEST_TAPS} taps, got {taps}")
+        if problem.dtype == torch.int8:
+            return Declined("needs float16, bfloat16 or float32, got int8")
         return not_depthwise(problem) or not_for_tensor_cores(problem)

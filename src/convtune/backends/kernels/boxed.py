@@ -46,7 +46,8 @@ class Boxed(BlockDesign):
         """A block's work, from that of computing on one box. Each round moves a result's box too,
         unless `results` says how many there are."""
         source, result = self.source.work(self.threads), self.result.work(self.threads)
-        parts = ((rounds, source), (results or rounds, result), (rounds, computing))
+        result_moves = (results or rounds) * (1 + self.problem.epilogue.has_side_input)
+        parts = ((rounds, source), (result_moves, result), (rounds, computing))
         return Work(
             instructions=sum(n * part.instructions for n, part in parts) + 3 * self.threads,
             cache_cycles=sum(n * part.cache_cycles for n, part in parts),

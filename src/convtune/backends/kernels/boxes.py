@@ -94,10 +94,11 @@ class Box:
 
     @property
     def lines(self) -> int:
-        """A transposed piece fills 16 bytes of channels, or 4 bytes of columns."""
+        """A transposed piece fills up to 16 bytes of a bundle's channels, or 4 of columns."""
         if not self.transposes:
             return 1
-        return self.geometry.chunk if self.channels_innermost else self.geometry.chunk // 4
+        chunk = self.geometry.chunk
+        return math.gcd(chunk, self.channels.padded) if self.channels_innermost else chunk // 4
 
     @cached_property
     def steps(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ bundle of the result.
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.base import Declined
@@ -21,6 +21,7 @@ from convtune.backends.kernels.strips import (
     StripConvolution,
     StripGradient,
     Strips,
+    granule,
     not_for_strips,
     tile_configs,
 )
@@ -32,13 +33,13 @@ _MOST_SOURCES = 512  # In one box.
 _MOST_PART_BYTES = 1 << 26
 
 
-def _widths(count: int, options: tuple[int, ...]) -> list[int]:
-    return sorted({min(even_tile(count, most, 8), count) for most in options})
+def _widths(geometry: Geometry, count: int, options: Iterable[int]) -> list[int]:
+    return sorted({min(even_tile(count, most, granule(geometry)), count) for most in options})
 
 
 def _result_slabs(geometry: Geometry, most_channels: int) -> Iterator[Config]:
     count = geometry.result.size.channel
-    for width in _widths(count, (32, 64)):
+    for width in _widths(geometry, count, (32, 64)):
         for bundles in sorted({even_tile(ceil_div(count, width), most) for most in (1, 2, 4, 8)}):
             if bundles * width <= most_channels:
                 yield {"results": width, "bundles": bundles}
@@ -50,7 +51,7 @@ class _Dense(Strips):
     @functools.cached_property
     def channels(self) -> tuple[Channels, Channels]:
         sources, results = self.config["sources"], self.config["results"]
-        source = Channels(1, sources, round_up(sources, 8))
+        source = Channels(1, sources, round_up(sources, granule(self.geometry)))
         return source, Channels(self.config["bundles"], results, round_up(results, 8))
 
 
@@ -63,9 +64,8 @@ class _Convolution(_Dense, StripConvolution):
     def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
         count = geometry.source.size.channel
         has_phases = any(slide.divisor > 1 for slide in geometry.slides)
-        passes = (
-            [] if has_phases else _widths(count, (16, 32, 64) if geometry.taps > 2 else (64, 128))
-        )
+        options = [n * granule(geometry) for n in ((2, 4, 8) if geometry.taps > 2 else (8, 16))]
+        passes = [] if has_phases else _widths(geometry, count, options)
         widths = sorted({*passes, *([count] if count <= _MOST_SOURCES else [])})
         tiles = tile_configs(problem, geometry, (64, 128, 256, 512))
         for tile, slab, sources, strip in itertools.product(
@@ -91,7 +91,9 @@ class _Convolution(_Dense, StripConvolution):
         if self.source_slabs == 1:
             return super().footprint
         registers = self.registers + 24 * self.source.transposes
-        return Footprint(32 * self.tasks, registers, max(self.source.bytes, self.result.bytes))
+        boxes = self.source.bytes, self.result.bytes
+        shared = sum(boxes) if self.problem.epilogue.has_side_input else max(boxes)
+        return Footprint(32 * self.tasks, registers, shared)
 
     @property
     def results(self) -> int:
@@ -142,14 +144,9 @@ class _Convolution(_Dense, StripConvolution):
     def arguments(self) -> Fields:
         if self.source_slabs == 1:
             return super().arguments()
-        operands = {
-            **self.views(),
-            "fragments": Slot.WORKSPACE,
-            "bias": self.bias,
-            "parts": self.parts(),
-        }
         return {
-            **operands,
+            **self.operands(),
+            "parts": self.parts(),
             **self.walk(),
             "splits": divisor(self.splits),
             "passes": self.source_slabs,
@@ -172,7 +169,7 @@ class _FilterGradient(_Dense, StripGradient):
         for tile, slab, sources, shares in itertools.product(
             tile_configs(problem, geometry, (64, 128, 256, 512)),
             _result_slabs(geometry, 128),
-            _widths(geometry.source.size.channel, options),
+            _widths(geometry, geometry.source.size.channel, options),
             (1, 2, 3, 4, 6, 9),
         ):
             if slab["bundles"] * shares <= 12:
@@ -182,6 +179,7 @@ class _FilterGradient(_Dense, StripGradient):
 class ImplicitGemm(KernelAlgorithm):
     name = "implicit_gemm"
     optimism = 0.75
+    fuses = True
     convolution = _Convolution
     filter_gradient = _FilterGradient
 
@@ -195,7 +193,7 @@ class ImplicitGemm(KernelAlgorithm):
 
 
 class Thin(ImplicitGemm):
-    """The thin side is padded to 8 channels in shared memory only, where it costs no traffic."""
+    """The thin side is padded in shared memory only, where it costs no traffic."""
 
     name = "thin"
     optimism = 0.5

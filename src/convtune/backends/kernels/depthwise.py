@@ -5,8 +5,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import torch
+
 from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.base import Declined
+from convtune.backends.kernels import epilogue
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS, KernelAlgorithm, not_depthwise
 from convtune.backends.kernels.cost import Footprint, Work
 from convtune.backends.kernels.design import BlockDesign, SplitDesign
@@ -23,8 +26,10 @@ _MOST_PRODUCTS = 3600  # Unrolled; more take too long to compile, and overflow t
 _MOST_REGISTERS = 232
 _MOST_KEPT_WEIGHTS = 56
 _MOST_PLANE_TAPS = 121
+_MOST_INT8_TAPS = 1024  # float32 holds their sum exactly.
 _WHOLE_AXIS = 16  # Up to this size, one tile may cover an axis.
 _LINE_BYTES = 128
+_CONVERSION_INSTRUCTIONS = {1: 3, 2: 1, 4: 0}  # To or from float32, by an element's bytes.
 
 
 def _tile_sizes(slide: Slide, sizes: tuple[int, ...]) -> list[int]:
@@ -131,10 +136,10 @@ class _Tiled(BlockDesign):
         """For one warp of tiles, without the filter."""
         tile, size = self.tile, self.geometry.element_bytes
         rows = len(tile.rows.offsets)
-        loads, runs = planes * rows * len(tile.loads), tile.results / tile.vector / tile.result_run
-        conversions = (planes * rows * len(tile.columns.offsets) * tile.vector + tile.results) * (
-            size == 2
-        )
+        moved = tile.results * (1 + self.problem.epilogue.has_side_input)
+        loads, runs = planes * rows * len(tile.loads), moved / tile.vector / tile.result_run
+        converted = planes * rows * len(tile.columns.offsets) * tile.vector + tile.results
+        conversions = converted * _CONVERSION_INSTRUCTIONS[size]
         per_access = 3 + self.geometry.channels_last + tile.vector * size / 8
         instructions = planes * (tile.products + 6 * rows + 20) + conversions + 70
         scale = tile.columns.slide.scale / tile.columns.slide.divisor
@@ -163,7 +168,7 @@ class _Tiled(BlockDesign):
         return Work(
             instructions=instructions + (loads + runs) * per_access,
             cache_cycles=loads * source_lines + 2 * runs * result_lines,
-            memory_bytes=32 * size * (source + tile.results),
+            memory_bytes=32 * size * (source + moved),
             waits=planes * (1 + loads / planes / 24),
         )
 
@@ -174,6 +179,7 @@ class _Tiled(BlockDesign):
 
 class _Convolution(_Tiled):
     file = "depthwise.cu"
+    starts_early = True
     depths = (2, 1, 4, 8)
 
     @property
@@ -252,13 +258,14 @@ class _Convolution(_Tiled):
 
     def constants(self) -> Constants:
         own = {"KEEPS_FILTER": self.keeps_filter, "FILTER_PITCH": self.filter_pitch}
-        return {**self.tile.constants(), **self.multiplier, **own}
+        fused = epilogue.started_constants(self.problem)
+        return {**self.tile.constants(), **self.multiplier, **own, **fused}
 
     def arguments(self) -> Fields:
         return {
             **self.views(),
             "filter": Slot.B,
-            "bias": self.bias,
+            "epilogue": epilogue.started_fields(self.problem),
             "tiling": self.tiling,
             "lanes": divisor(self.lanes),
             "slabs": divisor(self.slabs),
@@ -338,8 +345,14 @@ class _FilterGradient(_Tiled, SplitDesign):
 class Depthwise(KernelAlgorithm):
     name = "depthwise"
     optimism = 0.4
+    fuses = True
     convolution = _Convolution
     filter_gradient = _FilterGradient
 
     def objection(self, problem: Problem) -> Declined | None:
+        taps = math.prod(problem.weight[2:])
+        if problem.dtype == torch.int8 and taps > _MOST_INT8_TAPS:
+            return Declined(
+                f"in int8, needs a filter of at most {_MOST_INT8_TAPS} taps, got {taps}"
+            )
         return not_depthwise(problem)

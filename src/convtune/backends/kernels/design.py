@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from convtune.arithmetic import ceil_div
-from convtune.backends.kernels import cost
+from convtune.backends.kernels import cost, epilogue
 from convtune.backends.kernels.geometry import Geometry
 from convtune.backends.kernels.launches import NULL, Constants, Fields, Launch, Schedule, divisor
 from convtune.decision import Config
 from convtune.hardware import Hardware
 from convtune.launch.program import Offset, Slot
+from convtune.layouts import dense_strides
 from convtune.problem import Problem
 
 _MOST_PART_BYTES = 1 << 28
@@ -23,6 +24,7 @@ class Design(ABC):
 
     file: ClassVar[str]
     depths: ClassVar[tuple[int, ...]] = (1,)  # The first is tried first.
+    starts_early: ClassVar[bool] = False
 
     def __init__(
         self, problem: Problem, geometry: Geometry, hardware: Hardware, config: Config
@@ -72,6 +74,7 @@ class Design(ABC):
             self.threads,
             footprint.shared_bytes,
             self.arguments(),
+            starts_early=self.starts_early,
         )
 
     @property
@@ -162,8 +165,13 @@ class SplitDesign(BlockDesign):
 
 def sum_splits(problem: Problem, gradients: Fields, splits: int) -> Launch:
     threads, blocks = 32 * min(ceil_div(splits, 8), 32), ceil_div(gradients["count"], 32)
-    arguments = {"gradients": gradients, "splits": splits}
-    constants = {"IS_SPLIT": True}
-    return Launch(
-        "sum_splits.cu", problem.dtype, constants, blocks, threads, 4 * threads, arguments
-    )
+    arguments = {
+        "gradients": gradients,
+        "epilogue": epilogue.started_fields(problem),
+        "channel_step": divisor(dense_strides(problem.output, problem.layout)[1]),
+        "channels": divisor(problem.output[1]),
+        "splits": splits,
+    }
+    constants = {"IS_SPLIT": True, **epilogue.started_constants(problem)}
+    grid = blocks, threads, 4 * threads
+    return Launch("sum_splits.cu", problem.dtype, constants, *grid, arguments, starts_early=True)

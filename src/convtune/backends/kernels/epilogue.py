@@ -2,7 +2,7 @@
 
 import struct
 
-from convtune.backends.kernels.launches import Constants, Fields
+from convtune.backends.kernels.launches import NULL, Constants, Fields
 from convtune.epilogue import ACTIVATIONS, FACTORS
 from convtune.launch.program import Slot
 from convtune.problem import Problem
@@ -25,3 +25,13 @@ def constants(problem: Problem) -> Constants:
         "SLOPE_BITS": struct.unpack("<i", struct.pack("<f", epilogue.negative_slope))[0],
     }
     return {"Fused": own}
+
+
+def started_constants(problem: Problem) -> Constants:
+    """For start() and rest(). Sums that start from the bias need no second binary without one."""
+    may_start = problem.epilogue.scale == "one"
+    return {"Fused": constants(problem)["Fused"] | {"HAS_BIAS": problem.bias or may_start}}
+
+
+def started_fields(problem: Problem) -> Fields:
+    return FIELDS if problem.bias else {**FIELDS, "bias": NULL}

@@ -13,6 +13,7 @@ from convtune.backends.kernels.strips import (
     StripConvolution,
     StripGradient,
     Strips,
+    granule,
     not_for_strips,
     tile_configs,
 )
@@ -24,18 +25,19 @@ _MOST_SLAB_CHANNELS = 128
 
 
 def _bundle_widths(problem: Problem, geometry: Geometry) -> tuple[int, int]:
-    """Groups too narrow for a tensor core's 8 channels share a block-diagonal product."""
+    """Groups too narrow for a tensor core's granule share a block-diagonal product."""
     source, result = (v.size.channel // problem.groups for v in (geometry.source, geometry.result))
-    most = max(8 // max(source, result), 1)
+    most = max(granule(geometry) // max(source, result), 1)
     groups = max(n for n in range(1, most + 1) if problem.groups % n == 0)
     return groups * source, groups * result
 
 
 def _tilings(problem: Problem, geometry: Geometry) -> Iterator[Config]:
     widths = _bundle_widths(problem, geometry)
-    count, padded = geometry.source.size.channel // widths[0], round_up(max(widths), 8)
+    count = geometry.source.size.channel // widths[0]
+    padded = round_up(max(widths), granule(geometry))
     sizes = [n for n in range(1, _MOST_SLAB_CHANNELS // padded + 1) if count % n == 0]
-    least = 24 if geometry.channels_last else 16
+    least = granule(geometry) * (3 if geometry.channels_last else 2)
     slabs = [n for n in sizes if n * padded >= least][:3] or sizes[-1:]
     for tile, bundles in itertools.product(
         tile_configs(problem, geometry, (32, 64, 128, 256, 512)), slabs
@@ -48,9 +50,12 @@ class _Grouped(Strips):
 
     @functools.cached_property
     def channels(self) -> tuple[Channels, Channels]:
-        widths = _bundle_widths(self.problem, self.geometry)
-        source, result = (Channels(self.config["bundles"], n, round_up(n, 8)) for n in widths)
-        return source, result
+        bundles, (sources, results) = (
+            self.config["bundles"],
+            _bundle_widths(self.problem, self.geometry),
+        )
+        source = Channels(bundles, sources, round_up(sources, granule(self.geometry)))
+        return source, Channels(bundles, results, round_up(results, 8))
 
 
 class _Convolution(_Grouped, StripConvolution):
@@ -73,6 +78,7 @@ class _FilterGradient(_Grouped, StripGradient):
 class Grouped(KernelAlgorithm):
     name = "grouped"
     optimism = 0.6
+    fuses = True
     convolution = _Convolution
     filter_gradient = _FilterGradient
 

@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.base import Declined
+from convtune.backends.kernels import epilogue
 from convtune.backends.kernels.algorithm import not_for_tensor_cores
 from convtune.backends.kernels.boxed import Boxed, BoxedGradient
 from convtune.backends.kernels.boxes import Box, Channels, Extent, Tile, column_run
@@ -35,6 +36,11 @@ def not_for_strips(problem: Problem) -> Declined | None:
             f"needs strides whose product is at most {_MOST_PHASES}, got {problem.stride}"
         )
     return not_for_tensor_cores(problem)
+
+
+def granule(geometry: Geometry) -> int:
+    """Source channels are padded to a multiple of this: whole octets, and whole chunks."""
+    return max(8, geometry.chunk)
 
 
 def tile_configs(problem: Problem, geometry: Geometry, counts: tuple[int, ...]) -> list[Config]:
@@ -124,6 +130,7 @@ class StripConvolution(Strips):
     """Forward and backward_input. Its configuration has "bundles", "strip" and "warps"."""
 
     file = "strips.cu"
+    starts_early = True
 
     @property
     def chunks_a_tap(self) -> int:
@@ -151,8 +158,9 @@ class StripConvolution(Strips):
 
     @property
     def registers(self) -> int:
-        strip = self.config["strip"]
-        return max(4 * strip * self.octets + 6 * self.octets + 5 * strip + 28, 64)
+        strip, fused = self.config["strip"], self.problem.epilogue
+        an_octet = 4 * strip + 6 + 2 * (fused.scale == fused.side_scale == "channel")
+        return max(an_octet * self.octets + 5 * strip + 28, 64)
 
     def is_feasible(self) -> bool:
         strip = self.config["strip"]
@@ -207,6 +215,7 @@ class StripConvolution(Strips):
         products = sum(self.phase_steps) * self.config["strip"] * (self.octets + 1)
         return {
             **self.box_constants(),
+            **epilogue.started_constants(self.problem),
             "STRIP": self.config["strip"],
             "STEPS": sum(self.phase_steps),
             "UNROLLED_STEPS": max(self.phase_steps) if products <= _MOST_UNROLLED_PRODUCTS else 4,
@@ -216,8 +225,12 @@ class StripConvolution(Strips):
             "CHUNK_OFFSET": [offset for _, _, offset in self.chunks],
         }
 
+    def operands(self) -> Fields:
+        fields = epilogue.started_fields(self.problem)
+        return {**self.views(), "fragments": Slot.WORKSPACE, "epilogue": fields}
+
     def arguments(self) -> Fields:
-        return {**self.views(), "fragments": Slot.WORKSPACE, "bias": self.bias, **self.walk()}
+        return {**self.operands(), **self.walk()}
 
     def schedule(self) -> Schedule:
         problem, geometry, threads = self.problem, self.geometry, 256
@@ -245,9 +258,9 @@ class StripConvolution(Strips):
             "channel_step": steps[1],
             "tap_step": steps[-1],
         }
-        blocks = ceil_div(words, threads)
+        grid = ceil_div(words, threads), threads, 0
         arranging = Launch(
-            "strip_weights.cu", problem.dtype, constants, blocks, threads, 0, arguments
+            "strip_weights.cu", problem.dtype, constants, *grid, arguments, starts_early=True
         )
         return Schedule([arranging, self.launch()], self.filter_bytes)
 

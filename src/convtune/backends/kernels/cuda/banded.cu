@@ -9,17 +9,19 @@
 //
 // Layout: the boxes hold planes, columns innermost, whatever the tensors' layout. The 16 rows run
 // on across depths and images, so small planes fill them. A warp has STRIP x 16 rows of one channel.
+// A side input is loaded into the result's box, where each result then replaces its own.
 //
 // Bound: memory bandwidth at 7x7; tensor cores and shared memory beyond.
 
 #include "box.cuh"
+#include "epilogue.cuh"
 #include "fragments.cuh"
 #include "band.cuh"
 
 struct Arguments {
   View source, result;
   const Element* filter;
-  const Element* bias;
+  Epilogue epilogue;
   Tiling tiling;
   Divisor slabs;
   int filters, rounds;
@@ -84,11 +86,12 @@ INLINE void convolve_box(char* result, const char* source, const unsigned* bands
       const int point = min(first_point + 16 * m + lane % 16, POINTS - 1);
       rows[m] = source + offset_of_point<Source>(point) + lane / 16 * 16;
     }
-    const float bias = load_float(args.bias + channel,
-                                  args.bias != nullptr && channel < args.result.size.channel);
+    const bool exists = channel < args.result.size.channel;
+    const float start = args.epilogue.start(channel, exists);
+    const Terms terms = args.epilogue.rest(channel, exists);
     float sums[STRIP][OCTETS][4];
 #pragma unroll
-    for (int i = 0; i < STRIP * OCTETS * 4; ++i) sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] = bias;
+    for (int i = 0; i < STRIP * OCTETS * 4; ++i) sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] = start;
 
 #pragma unroll 1
     for (int filter = slot * SUMMED; filter < (slot + 1) * SUMMED; ++filter) {
@@ -109,13 +112,14 @@ INLINE void convolve_box(char* result, const char* source, const unsigned* bands
                  lane % 4 * 2 * ELEMENT_BYTES;
 #pragma unroll
       for (int n = 0; n < OCTETS; ++n) {
-        Vector<2>::of(sums[half / 2][n] + half % 2 * 2).store(to + n * 8 * ELEMENT_BYTES);
+        finish_pair(to + n * 8 * ELEMENT_BYTES, sums[half / 2][n] + half % 2 * 2, terms, terms);
       }
     }
   }
 }
 
 KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
+  take_turn();
   int block = blockIdx.x;
   const int slab = split_off(block, args.slabs);
   const int first = block * args.rounds, end = min(first + args.rounds, args.tiling.count);
@@ -135,6 +139,10 @@ KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
     if (index == first) fill_bands(bands, args, slab * FILTERS);
     else store_box<Result>(result, args.result, tile_at(index - 1));
     if (index == end) return;
+    if constexpr (HAS_SIDE) {
+      if (index > first) __syncthreads();
+      load_box<Result>(result, args.epilogue.side_view(args.result), tile_at(index));
+    }
     finish_copies();
     __syncthreads();
     convolve_box(result, source, bands, args, slab);

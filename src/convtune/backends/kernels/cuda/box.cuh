@@ -100,9 +100,13 @@ INLINE void load_box(char* box, const View& view, const Place& tile) {
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
         if (first + i * THREADS >= P::COUNT) break;
+        if constexpr (Box::TRANSPOSES) {
 #pragma unroll
-        for (int v = 0; v < Box::VECTOR; ++v) {
-          column_of(lines[i], v).store(box + offsets[i] + v * P::SHARED_STEP);
+          for (int v = 0; v < Box::VECTOR; ++v) {
+            column_of(lines[i], v).store(box + offsets[i] + v * P::SHARED_STEP);
+          }
+        } else {
+          lines[i][0].store(box + offsets[i]);
         }
       }
     }

@@ -11,6 +11,13 @@ template <bool IS_WHOLE> struct SumOf { using Type = float; };
 template <> struct SumOf<true> { using Type = int; };
 using Sum = SumOf<IS_INT8>::Type;
 
+// A kernel's first statement. The next kernel's blocks come only once all of this one's have got
+// here, so they take no room that this one needs; and only one kernel at a time is left waiting.
+INLINE void take_turn() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
 // Beside 1.5 x 2^23, a float's last bits are a whole number. The conversion instructions are slow.
 constexpr float WHOLE = 12582912.0f;
 

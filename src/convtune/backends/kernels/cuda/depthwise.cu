@@ -1,10 +1,10 @@
 // Depthwise convolution in registers: forward and backward-input.
 //
-//   result[n, k, p] = bias[k] + sum over m < SUMMED, r of source[n, c, joined(p, r)] * w[f, r]
+//   result[n, k, p] = epilogue(sum over m < SUMMED, r of source[n, c, joined(p, r)] * w[f, r])
 //   with f = k * SUMMED + m and c = f / SHARED
 //
 // A channel multiplier is SHARED in the forward direction and SUMMED in the backward one. Sums are
-// float32, rounded once at the store.
+// float32, rounded once at the store. They hold up to 1024 products of int8 exactly.
 //
 // Layout: channels-last, a thread has VECTOR channels, neighbouring threads have neighbouring
 // channels, and a block keeps its slab of the filter in shared memory. Channels-first, neighbouring
@@ -13,12 +13,13 @@
 //
 // Bound: memory bandwidth up to about 5x5, then the float32 rate.
 
+#include "epilogue.cuh"
 #include "register_tile.cuh"
 
 struct Arguments {
   View source, result;
   const Element* filter;
-  const Element* bias;
+  Epilogue epilogue;
   Tiling tiling;
   Divisor lanes, slabs;
   int slots, rounds;
@@ -87,7 +88,26 @@ INLINE void add_plane(ResultTile& sums, const Arguments& args, const Place& sour
   }
 }
 
+// In two passes, so that no load of the side input has to wait behind a store.
+INLINE void store_tile(ResultTile& sums, const Arguments& args, const Place& first) {
+  constexpr int COUNT = RESULT_RUN * VECTOR;
+  Terms terms[VECTOR];
+#pragma unroll
+  for (int v = 0; v < VECTOR; ++v) terms[v] = args.epilogue.rest(first.channel + v);
+  const View sides = args.epilogue.side_view(args.result);
+  for_each_run(sums, sides, first, [&](float* values, Element* address, bool exists) {
+    float side[COUNT] = {};
+    if constexpr (HAS_SIDE) load_floats<COUNT>(side, address, exists);
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) values[i] = terms[i % VECTOR].before_activation(values[i], side[i]);
+  });
+  for_each_run(sums, args.result, first, [](float* values, Element* address, bool exists) {
+    if (exists) activated<COUNT>(values).store(address);
+  });
+}
+
 KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
+  take_turn();
   int slot = threadIdx.x, block = blockIdx.x, lane = 0, own_channel = 0;
   if constexpr (CHANNELS_LAST) {
     lane = split_off(slot, args.lanes);
@@ -107,10 +127,10 @@ KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
     ResultTile sums;
 #pragma unroll
     for (int v = 0; v < VECTOR; ++v) {
-      const float bias = load_float(args.bias + result.channel + v, args.bias != nullptr);
+      const float start = args.epilogue.start(result.channel + v);
 #pragma unroll
       for (int i = 0; i < Rows::TILE * Columns::TILE; ++i) {
-        sums[i / Columns::TILE][i % Columns::TILE * VECTOR + v] = bias;
+        sums[i / Columns::TILE][i % Columns::TILE * VECTOR + v] = start;
       }
     }
 
@@ -122,8 +142,6 @@ KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
       add_plane(sums, args, source, result.channel, lane, plane * PLANE_TAPS);
     }
 
-    for_each_run(sums, args.result, result, [](float* values, Element* address, bool exists) {
-      if (exists) Vector<RESULT_RUN * VECTOR>::of(values).store(address);
-    });
+    store_tile(sums, args, result);
   }
 }

@@ -4,6 +4,7 @@ enum FactorKind { ZERO, ONE, SCALAR, CHANNEL };
 enum Activation { NONE, RELU, RELU6, LEAKY_RELU, SILU, GELU };
 
 constexpr bool HAS_SIDE = Fused::SIDE_SCALE != ZERO;
+constexpr bool MAY_START_FROM_BIAS = Fused::SCALE == ONE;  // Never in int8.
 
 INLINE float load_float32(const void* first, int index, bool wanted) {
   unsigned word;
@@ -32,12 +33,33 @@ INLINE float activate(float x) {
   return x;
 }
 
+// Activated and rounded. Rounding keeps 0, 6 and the order, so a clamp can follow it, on pairs.
+template <int COUNT>
+INLINE Vector<COUNT> activated(const float* values) {
+  if constexpr (ELEMENT_BYTES == 2 && (Fused::ACTIVATION == RELU || Fused::ACTIVATION == RELU6)) {
+    constexpr unsigned SIXES = IS_BFLOAT16 ? 0x40c040c0 : 0x46004600;
+    Vector<COUNT> vector;
+#pragma unroll
+    for (int i = 0; i < (COUNT + 1) / 2; ++i) {
+      const unsigned word = narrow_positive(values[2 * i], COUNT > 1 ? values[2 * i + 1] : 0.0f);
+      vector.words[i] = Fused::ACTIVATION == RELU6 ? pair_at_most(word, SIXES) : word;
+    }
+    return vector;
+  } else {
+    float results[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) results[i] = activate(values[i]);
+    return Vector<COUNT>::of(results);
+  }
+}
+
 // One output channel's numbers.
 struct Terms {
   float bias, scale, side_scale;
 
-  INLINE float operator()(Sum sum, float side) const {
-    float x = sum;
+  INLINE float operator()(Sum sum, float side) const { return activate(before_activation(sum, side)); }
+
+  INLINE float before_activation(float x, float side) const {
     if constexpr (IS_INT8) {  // A fused multiply-add would round ties differently.
       x = __fmul_rn(x, scale);
       if constexpr (HAS_SIDE) x = __fadd_rn(x, __fmul_rn(side, side_scale));
@@ -47,7 +69,7 @@ struct Terms {
       if constexpr (HAS_SIDE) x += side * side_scale;
       if constexpr (Fused::HAS_BIAS) x += bias;
     }
-    return activate(x);
+    return x;
   }
 };
 
@@ -58,11 +80,42 @@ struct Epilogue {
   Factor scale, side_scale;
 
   INLINE Terms terms(int channel, bool exists = true) const {
-    float own_bias = 0;
-    if constexpr (Fused::HAS_BIAS) {
-      own_bias = IS_INT8 ? load_float32(bias, channel, exists) : load_float(bias + channel, exists);
-    }
+    return with_factors(bias_of(channel, exists), channel, exists);
+  }
+
+  // Sums that begin at start() end with rest(), which saves the bias's addition where it can.
+  // A missing bias is a null one here: given constant zeros, ptxas spills registers.
+  INLINE float start(int channel, bool exists = true) const {
+    return MAY_START_FROM_BIAS ? bias_of(channel, exists && bias != nullptr) : 0.0f;
+  }
+
+  INLINE Terms rest(int channel, bool exists = true) const {
+    constexpr float NOTHING = -0.0f;  // Adding it changes no number, so it compiles to nothing.
+    return with_factors(MAY_START_FROM_BIAS ? NOTHING : bias_of(channel, exists), channel, exists);
+  }
+
+  INLINE View side_view(View result) const {
+    result.data = const_cast<Element*>(side);
+    return result;
+  }
+
+  INLINE float bias_of(int channel, bool exists) const {
+    if constexpr (!Fused::HAS_BIAS) return 0.0f;
+    else return IS_INT8 ? load_float32(bias, channel, exists) : load_float(bias + channel, exists);
+  }
+
+  INLINE Terms with_factors(float own_bias, int channel, bool exists) const {
     return {own_bias, scale.of<Fused::SCALE>(channel, exists),
             side_scale.of<Fused::SIDE_SCALE>(channel, exists)};
   }
 };
+
+// Puts two results in shared memory, in the place of their side input.
+template <class Number>
+INLINE void finish_pair(char* place, const Number* sums, const Terms& first, const Terms& second) {
+  Vector<2> side = {};
+  if constexpr (HAS_SIDE) load_shared<Vector<2>::BYTES>(side.words, place);
+  const float values[2] = {first.before_activation(sums[0], side[0]),
+                           second.before_activation(sums[1], side[1])};
+  activated<2>(values).store(place);
+}

@@ -1,4 +1,4 @@
-// Tensor-core operands, the same for 16-bit types and for TF32.
+// Tensor-core operands, the same for int8, 16-bit types and TF32.
 //
 // A product is (16 x 2 chunks) by (2 chunks x 8), where a chunk is 16 bytes. Lane 4g + t holds
 // word t of each chunk for rows g and g + 8, and of the result, columns 2t and 2t + 1 of those rows.
@@ -16,7 +16,7 @@ INLINE unsigned operand_word(const float* values) {
 }
 
 INLINE unsigned ones() {
-  const float values[2] = {1, 1};
+  const float values[4] = {1, 1, 1, 1};
   return operand_word(values);
 }
 

@@ -6,23 +6,24 @@
 struct Gradients {
   Element* filter;
   Element* bias;  // Null if it is not wanted.
-  float* parts;   // Only if IS_SPLIT.
+  Sum* parts;     // Only if IS_SPLIT.
   int filter_count, count;
   Divisor channels, taps;  // Both 1 where the filter's own order is the same.
 
-  INLINE void finish(int index, float value) const {
+  INLINE void finish(int index, Vector<1> value) const {
     Element* address = bias + (index - filter_count);
     if (index < filter_count) {
       const int channel = split_off(index, channels);
       const int tap = split_off(index, taps);
       address = filter + (index * channels.value + channel) * taps.value + tap;
     }
-    Vector<1>::of(&value).store(address);
+    value.store(address);
   }
 
-  INLINE void put(int split, int index, float value) const {
-    if constexpr (!IS_SPLIT) return finish(index, value);
-    const unsigned word = __float_as_uint(value);
+  INLINE void put(int split, int index, Sum sum) const {
+    const float value = sum;
+    if constexpr (!IS_SPLIT) return finish(index, Vector<1>::of(&value));
+    const unsigned word = IS_INT8 ? unsigned(sum) : __float_as_uint(sum);
     store_words<4>(parts + (split * count + index), &word);
   }
 };

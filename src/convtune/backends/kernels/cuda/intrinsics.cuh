@@ -36,26 +36,34 @@ INLINE const T* as_base(const T* pointer) {
 }
 
 // Zeros unless `wanted`, and then the address is not touched. No branch, so loads can be hoisted.
+//
+// A read-only (.nc) load promises that nothing writes its memory while the kernel lives, so both
+// NVVM and ptxas may move it above wait_for_previous_kernel(). A kernel that starts early therefore
+// has ordinary loads, which ptxas keeps behind the wait, in volatile statements, which NVVM does.
+// They stay behind earlier stores to global memory too: load all that is needed first.
 template <int BYTES>
 INLINE void load_global(unsigned* words, const void* address, bool wanted) {
 #define IF_WANTED(operand, load) "{ .reg .pred p; setp.ne.s32 p, " operand ", 0; @p " load "; }"
+#define LOAD(operand, what, ...)                                                              \
+  if constexpr (STARTS_EARLY && __CUDA_ARCH__ >= 900) {                                       \
+    asm volatile(IF_WANTED(operand, "ld.global" what) : __VA_ARGS__ : "l"(address), "r"(flag)); \
+  } else {                                                                                    \
+    asm(IF_WANTED(operand, "ld.global.nc" what) : __VA_ARGS__ : "l"(address), "r"(flag));     \
+  }
   for (int i = 0; i < (BYTES + 3) / 4; ++i) words[i] = 0;
   const int flag = wanted;
   if constexpr (BYTES == 16) {
-    asm(IF_WANTED("%5", "ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4]")
-        : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-        : "l"(address), "r"(flag));
+    LOAD("%5", ".v4.u32 {%0, %1, %2, %3}, [%4]", "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]))
   } else if constexpr (BYTES == 8) {
-    asm(IF_WANTED("%3", "ld.global.nc.v2.u32 {%0, %1}, [%2]")
-        : "+r"(words[0]), "+r"(words[1])
-        : "l"(address), "r"(flag));
+    LOAD("%3", ".v2.u32 {%0, %1}, [%2]", "+r"(words[0]), "+r"(words[1]))
   } else if constexpr (BYTES == 4) {
-    asm(IF_WANTED("%2", "ld.global.nc.u32 %0, [%1]") : "+r"(words[0]) : "l"(address), "r"(flag));
+    LOAD("%2", ".u32 %0, [%1]", "+r"(words[0]))
   } else if constexpr (BYTES == 2) {
-    asm(IF_WANTED("%2", "ld.global.nc.u16 %0, [%1]") : "+r"(words[0]) : "l"(address), "r"(flag));
+    LOAD("%2", ".u16 %0, [%1]", "+r"(words[0]))
   } else {
-    asm(IF_WANTED("%2", "ld.global.nc.u8 %0, [%1]") : "+r"(words[0]) : "l"(address), "r"(flag));
+    LOAD("%2", ".u8 %0, [%1]", "+r"(words[0]))
   }
+#undef LOAD
 #undef IF_WANTED
 }
 
@@ -159,6 +167,23 @@ INLINE float at_most(float x, float bound) {
   return x;
 }
 
+// narrow(at_least(low, 0), at_least(high, 0)), in one instruction.
+INLINE unsigned narrow_positive(float low, float high) {
+  unsigned word;
+  if constexpr (IS_BFLOAT16) {
+    asm("cvt.rn.relu.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+INLINE unsigned pair_at_most(unsigned word, unsigned bounds) {
+  if constexpr (IS_BFLOAT16) asm("min.NaN.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(bounds));
+  else asm("min.NaN.f16x2 %0, %0, %1;" : "+r"(word) : "r"(bounds));
+  return word;
+}
+
 // Warp-wide operations. Lanes 8i to 8i+7 name the 16-byte rows of matrix i.
 
 template <int COUNT, bool TRANSPOSED>
@@ -190,6 +215,13 @@ INLINE void multiply(float* sums, const unsigned* a, const unsigned* b) {
   else if constexpr (IS_BFLOAT16) MULTIPLY("m16n8k16", "bf16");
   else MULTIPLY("m16n8k16", "f16");
 #undef MULTIPLY
+}
+
+INLINE void multiply(int* sums, const unsigned* a, const unsigned* b) {
+  asm volatile("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 // sums (16 x 8) += a (16 x 16 bytes) * b (16 bytes x 8)

@@ -57,6 +57,7 @@ INLINE void load_row(SourceRow& row, const View& view, const Place& first, int i
     if (count == 1) load_floats<1>(values, address, exists);
     else if (count == 2) load_floats<2>(values, address, exists);
     else if (count == 4) load_floats<4>(values, address, exists);
+    else if (count < CHUNK) load_floats<CHUNK / 2>(values, address, exists);
     else load_floats<CHUNK>(values, address, exists);
   }
 }

@@ -1,12 +1,13 @@
 // A warp's part of an implicit matrix product: STRIP x 16 points by one bundle of result channels.
 //
-//   result[point, k] = bias[k] + sum over tap, c of source[joined(point, tap), c] * w[k, c, tap]
+//   result[point, k] = epilogue(sum over tap, c of source[joined(point, tap), c] * w[k, c, tap])
 //
 // The source's box has channels innermost whatever the tensor's layout, and every tap reads it at
 // the byte offset CHUNK_OFFSET. A strided backward pass has one phase for each remainder of the
 // stride, each with its own taps. The filter comes through the L1 cache, from strip_weights.cu.
 //
 // In a grouped problem each bundle has its own source channels. In a dense one they SHARE_SOURCE.
+// A side input is loaded into the result's box, where each result then replaces its own.
 
 constexpr int BUNDLES = Result::SLOTS / Result::PADDED;
 constexpr int OCTETS = Result::PADDED / 8;
@@ -14,13 +15,15 @@ constexpr int STRIPS = (POINTS + 16 * STRIP - 1) / (16 * STRIP);
 constexpr int BUNDLE_WORDS = STEPS * OCTETS * 64;
 
 struct Strip {
-  int bundle, first_point;
+  int slab, bundle, first_point, channels;
   const char* rows[STRIP];
-  float bias[2 * OCTETS];
-  float sums[STRIP][OCTETS][4];
+  Sum starts[2 * OCTETS];
+  Sum sums[STRIP][OCTETS][4];
 
-  INLINE Strip(int task, const char* source, const Element* biases, int slab, int channels)
-      : bundle(task / STRIPS), first_point(task % STRIPS * STRIP * 16) {
+  // Of the parts of a split sum, only the first may start from the bias.
+  INLINE Strip(int task, const char* source, const Epilogue& epilogue, int slab, int channels,
+               bool is_first = true)
+      : slab(slab), bundle(task / STRIPS), first_point(task % STRIPS * STRIP * 16), channels(channels) {
     const int own = SHARE_SOURCE ? 0 : bundle * Source::PADDED * ELEMENT_BYTES;
 #pragma unroll
     for (int m = 0; m < STRIP; ++m) {
@@ -28,17 +31,18 @@ struct Strip {
       rows[m] = source + offset_of_point<Source>(point) + own;
     }
 #pragma unroll
-    for (int i = 0; i < 2 * OCTETS; ++i) {
-      const int within_bundle = i / 2 * 8 + lane_index() % 4 * 2 + i % 2;
-      const int k = (slab * BUNDLES + bundle) * Result::WIDTH + within_bundle;
-      bias[i] = load_float(biases + k, biases != nullptr && within_bundle < Result::WIDTH && k < channels);
-    }
+    for (int i = 0; i < 2 * OCTETS; ++i) starts[i] = epilogue.start(channel(i), is_first && has_channel(i));
   }
+
+  // A lane has two channels of each octet.
+  INLINE static int within_bundle(int i) { return i / 2 * 8 + lane_index() % 4 * 2 + i % 2; }
+  INLINE int channel(int i) const { return (slab * BUNDLES + bundle) * Result::WIDTH + within_bundle(i); }
+  INLINE bool has_channel(int i) const { return within_bundle(i) < Result::WIDTH && channel(i) < channels; }
 
   INLINE void start() {
 #pragma unroll
     for (int i = 0; i < STRIP * OCTETS * 4; ++i) {
-      sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] = bias[i / 4 % OCTETS * 2 + i % 2];
+      sums[i / 4 / OCTETS][i / 4 % OCTETS][i % 4] = starts[i / 4 % OCTETS * 2 + i % 2];
     }
   }
 
@@ -63,7 +67,7 @@ struct Strip {
     }
   }
 
-  // Calls visit(point, slot, two sums) for each of this lane's pairs of channels.
+  // Calls visit(point, slot, octet, two sums) for each of this lane's pairs of channels.
   template <class Visit>
   INLINE void for_each_pair(Visit visit) const {
 #pragma unroll
@@ -73,15 +77,18 @@ struct Strip {
 #pragma unroll
       for (int n = 0; n < OCTETS; ++n) {
         const int slot = bundle * Result::PADDED + 8 * n + lane_index() % 4 * 2;
-        visit(point, slot, sums[half / 2][n] + half % 2 * 2);
+        visit(point, slot, n, sums[half / 2][n] + half % 2 * 2);
       }
     }
   }
 
-  INLINE void store(int phase, char* result) const {
-    for_each_pair([&](int point, int slot, const float* pair) {
+  INLINE void store(int phase, char* result, const Epilogue& epilogue) const {
+    Terms terms[2 * OCTETS];
+#pragma unroll
+    for (int i = 0; i < 2 * OCTETS; ++i) terms[i] = epilogue.rest(channel(i), has_channel(i));
+    for_each_pair([&](int point, int slot, int octet, const Sum* pair) {
       const int offset = offset_of_point<Result>(point) + PHASE_OFFSET[phase] + slot * ELEMENT_BYTES;
-      Vector<2>::of(pair).store(result + offset);
+      finish_pair(result + offset, pair, terms[2 * octet], terms[2 * octet + 1]);
     });
   }
 };

@@ -16,6 +16,7 @@ struct Arguments {
 };
 
 KERNEL(THREADS, 1) run(const Arguments args) {
+  take_turn();
   const int index = blockIdx.x * THREADS + threadIdx.x;
   if (index >= args.words) return;
   int bundle = index;
@@ -27,7 +28,7 @@ KERNEL(THREADS, 1) run(const Arguments args) {
   int group = result;
   const int result_in_group = split_off(group, args.group_results);
 
-  float values[2] = {};
+  float values[PER_WORD];
 #pragma unroll
   for (int i = 0; i < PER_WORD; ++i) {
     const int source_slot = CHUNK_CHANNEL[chunk] + word * PER_WORD + i;

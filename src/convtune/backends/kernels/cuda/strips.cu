@@ -7,18 +7,20 @@
 // Bound: memory bandwidth, with shared memory's close behind.
 
 #include "box.cuh"
+#include "epilogue.cuh"
 #include "fragments.cuh"
 #include "strip.cuh"
 
 struct Arguments {
   View source, result;
   const unsigned* fragments;
-  const Element* bias;
+  Epilogue epilogue;
   Tiling tiling;
   Divisor slabs;
 };
 
 KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
+  take_turn();
   int index = blockIdx.x;
   const int slab = split_off(index, args.slabs);
   Place tile = args.tiling[index];
@@ -27,20 +29,21 @@ KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
   char* result = source + Source::BYTES;
   tile.channel = SHARE_SOURCE ? 0 : slab;
   load_box<Source>(source, args.source, tile);
+  tile.channel = slab;
+  if constexpr (HAS_SIDE) load_box<Result>(result, args.epilogue.side_view(args.result), tile);
   finish_copies();
   __syncthreads();
 
 #pragma unroll 1
   for (int task = warp_index(); task < BUNDLES * STRIPS; task += WARPS) {
-    Strip strip(task, source, args.bias, slab, args.result.size.channel);
+    Strip strip(task, source, args.epilogue, slab, args.result.size.channel);
 #pragma unroll
     for (int phase = 0; phase < PHASES; ++phase) {
       strip.start();
       strip.add(phase, args.fragments + (slab * BUNDLES + strip.bundle) * BUNDLE_WORDS);
-      strip.store(phase, result);
+      strip.store(phase, result, args.epilogue);
     }
   }
   __syncthreads();
-  tile.channel = slab;
   store_box<Result>(result, args.result, tile);
 }

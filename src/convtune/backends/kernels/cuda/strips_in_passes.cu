@@ -3,11 +3,12 @@
 //
 // Layout: each warp keeps one strip, while the source's channels come through the box in passes.
 // If there are too few tiles to fill the GPU, the passes are split among blocks, and sum_splits.cu
-// adds their float32 parts.
+// adds their parts and applies the epilogue.
 //
 // Bound: the rate of mma.sync, about two thirds of what Hopper's own instructions reach.
 
 #include "box.cuh"
+#include "epilogue.cuh"
 #include "fragments.cuh"
 #include "gradients.cuh"
 #include "strip.cuh"
@@ -15,7 +16,7 @@
 struct Arguments {
   View source, result;
   const unsigned* fragments;
-  const Element* bias;
+  Epilogue epilogue;
   Gradients parts;
   Tiling tiling;
   Divisor slabs, splits;
@@ -24,7 +25,7 @@ struct Arguments {
 
 INLINE void put_parts(const Strip& strip, const Arguments& args, const Place& tile, int split) {
   const Place& size = args.result.size;
-  strip.for_each_pair([&](int point, int slot, const float* pair) {
+  strip.for_each_pair([&](int point, int slot, int, const Sum* pair) {
     Place at;
     at.channel = tile.channel * Result::SLOTS + slot;
     at.column = tile.column * Tile::COLUMNS + split_off<Tile::COLUMNS>(point);
@@ -42,12 +43,19 @@ INLINE void put_parts(const Strip& strip, const Arguments& args, const Place& ti
 }
 
 KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
+  take_turn();
   int index = blockIdx.x;
   const int slab = split_off(index, args.slabs), split = split_off(index, args.splits);
   Place tile = args.tiling[index];
 
   char* box = shared_memory();
-  Strip strip(warp_index(), box, split == 0 ? args.bias : nullptr, slab, args.result.size.channel);
+  // The result reuses the source's room, unless a side input waits there from the start.
+  char* result = box + (HAS_SIDE ? Source::BYTES : 0);
+  if constexpr (HAS_SIDE && !IS_SPLIT) {
+    tile.channel = slab;
+    load_box<Result>(result, args.epilogue.side_view(args.result), tile);
+  }
+  Strip strip(warp_index(), box, args.epilogue, slab, args.result.size.channel, split == 0);
   strip.start();
 #pragma unroll 1
   for (int pass = split; pass < args.passes; pass += args.splits.value) {
@@ -61,7 +69,7 @@ KERNEL(THREADS, MIN_BLOCKS) run(const Arguments args) {
 
   tile.channel = slab;
   if constexpr (IS_SPLIT) return put_parts(strip, args, tile, split);
-  strip.store(0, box);
+  strip.store(0, result, args.epilogue);
   __syncthreads();
-  store_box<Result>(box, args.result, tile);
+  store_box<Result>(result, args.result, tile);
 }

@@ -1,23 +1,34 @@
-// Adds up the parts of a split sum, always in the same order, and rounds once.
+// Adds up the parts of a split sum, always in the same order, applies the epilogue and rounds once.
+// The first part has started from the bias if it may, as epilogue.cuh has it.
 //
-// Layout: a block owns 32 neighbouring gradients, and its warps share the splits between them.
+// Layout: a block owns 32 neighbouring sums, and its warps share the splits between them.
 // Bound: latency; the parts are still in the L2 cache.
 
+#include "epilogue.cuh"
 #include "gradients.cuh"
 
 struct Arguments {
   Gradients gradients;
+  Epilogue epilogue;
+  Divisor channel_step, channels;  // Of the result that the epilogue is for.
   int splits;
 };
 
 KERNEL(1024, 1) run(const Arguments args) {
+  take_turn();
   const Gradients& gradients = args.gradients;
   const int warps = blockDim.x / 32, warp = threadIdx.x / 32;
   const int index = blockIdx.x * 32 + threadIdx.x % 32;
   const bool exists = index < gradients.count;
 
+  int slower = index;
+  split_off(slower, args.channel_step);
+  const bool finishes = warp == 0 && exists;
+  const Terms terms = args.epilogue.rest(split_off(slower, args.channels), finishes);
+  const float side = HAS_SIDE ? load_float(args.epilogue.side + index, finishes) : 0.0f;
+
   constexpr int AT_ONCE = 8;
-  float sum = 0;
+  Sum sum = 0;
   for (int first = warp; first < args.splits; first += AT_ONCE * warps) {
     unsigned words[AT_ONCE];
 #pragma unroll
@@ -27,13 +38,14 @@ KERNEL(1024, 1) run(const Arguments args) {
                      exists && split < args.splits);
     }
 #pragma unroll
-    for (int i = 0; i < AT_ONCE; ++i) sum += __uint_as_float(words[i]);
+    for (int i = 0; i < AT_ONCE; ++i) sum += IS_INT8 ? Sum(words[i]) : Sum(__uint_as_float(words[i]));
   }
 
-  float* sums = reinterpret_cast<float*>(shared_memory());
+  Sum* sums = reinterpret_cast<Sum*>(shared_memory());
   sums[threadIdx.x] = sum;
   __syncthreads();
-  if (warp != 0 || !exists) return;
+  if (!finishes) return;
   for (int other = 1; other < warps; ++other) sum += sums[other * 32 + threadIdx.x];
-  gradients.finish(index, sum);
+  const float value = terms.before_activation(sum, side);
+  gradients.finish(index, activated<1>(&value));
 }
