@@ -13,6 +13,7 @@ LAYERS = [
     "cli",
     "bench",
     "__init__",
+    "tensorflow_style",
     "functional",
     "integrations",
     "formats",

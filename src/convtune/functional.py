@@ -1,18 +1,35 @@
-"""conv and conv_transpose: PyTorch's functions with uneven padding and a choice of algorithm."""
+"""PyTorch's convolution functions, with uneven padding, a choice of algorithm and an epilogue."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.autograd import forward_ad
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from convtune import arguments
 from convtune.arguments import Padding, Pairs, PerAxis
-from convtune.errors import InvalidProblem, Unsupported
+from convtune.epilogue import ACTIVATIONS
+from convtune.errors import InvalidProblem
+from convtune.integrations.torch import fused_front
+from convtune.integrations.torch.conventions import (
+    autocast,
+    check_ranks,
+    check_tensors,
+    is_channels_last,
+    is_left_to_pytorch,
+    shape_of,
+    unrecorded,
+)
+from convtune.integrations.torch.fused_call import FusedCall
+from convtune.integrations.torch.fused_front import Scale
 from convtune.integrations.torch.operator import convolve
-from convtune.problem import Axis, check_channels, check_fit
+from convtune.integrations.torch.plans import remember
+from convtune.problem import Axis, Shape, check_channels, check_fit
+
+# Stride, low and high padding and dilation; the output's channels; whether it is channels-last.
+_Geometry = tuple[tuple[list[int], list[int], list[int], list[int]], int, bool]
+_geometries: dict[tuple[object, ...], _Geometry] = {}
 
 
 def conv(
@@ -34,21 +51,11 @@ def conv(
     which enable() tunes.
     """
     x, weight, bias = _operands(input, weight, bias)
-    x_shape, w_shape, rank = _shape(x), _shape(weight), weight.dim() - 2
-    check_channels(x_shape, w_shape, groups)
+    x_shape, w_shape, rank = shape_of(x), shape_of(weight), weight.dim() - 2
+    stride, pairs, dilation, shape = _window(x_shape, w_shape, stride, padding, dilation, groups)
     _check_bias(bias, w_shape[0])
-    stride = arguments.per_axis("stride", stride, rank)
-    dilation = arguments.per_axis("dilation", dilation, rank)
-    reach = arguments.filter_reach(w_shape[2:], dilation)
-    pairs = arguments.padding_pairs(padding, arguments.same_totals(x_shape[2:], reach, stride))
-    axes = [
-        Axis(x_shape[2 + i], w_shape[2 + i], stride[i], dilation[i], *pairs[i]) for i in range(rank)
-    ]
-    for index, axis in enumerate(axes):
-        check_fit(index, axis)
 
     if _is_modelled(x, weight, algorithm):
-        shape = [x_shape[0], w_shape[0], *(axis.outputs for axis in axes)]
         out = _convolve(
             x, weight, bias, "forward", shape, stride, pairs, dilation, groups, algorithm
         )
@@ -74,7 +81,7 @@ def conv_transpose(
 ) -> torch.Tensor:
     """A transposed convolution. With padding "same", each size is multiplied by its stride."""
     x, weight, bias = _operands(input, weight, bias)
-    x_shape, w_shape, rank = _shape(x), _shape(weight), weight.dim() - 2
+    x_shape, w_shape, rank = shape_of(x), shape_of(weight), weight.dim() - 2
     if x_shape[1] != w_shape[0]:
         raise InvalidProblem(
             f"the input's channels must equal weight[0]: input={x_shape} has {x_shape[1]}, "
@@ -118,6 +125,51 @@ def conv_transpose(
     return out if x.dim() == input.dim() else out.squeeze(0)
 
 
+def fused_conv(
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    *,
+    scale: Scale = 1.0,
+    side_input: torch.Tensor | None = None,
+    side_scale: Scale = 1.0,
+    activation: str | None = None,
+    negative_slope: float = 0.01,
+    algorithm: str | None = None,
+) -> torch.Tensor:
+    """activation(scale * conv(input, weight) + side_scale * side_input + bias), tuned as one.
+
+    The convolution's arguments are those of conv(). A scale is a number, or a tensor with one
+    entry or one per output channel. `side_input` has the result's shape and dtype. `activation` is
+    None, "relu", "relu6", "leaky_relu", "silu" or "gelu". In int8 it is one of the first two, the
+    bias is float32, and the result is rounded half to even and saturated.
+    """
+    check_tensors(input=input, weight=weight)
+    if bias is not None:
+        check_tensors(bias=bias)
+    if side_input is not None:
+        check_tensors(side_input=side_input)
+    if not isinstance(activation, str):
+        activation = arguments.one_of("activation", activation or "none", ACTIVATIONS)
+    check_ranks(input, weight)
+    x, weight, bias, side = autocast(input, weight, bias, side_input)
+    is_batched = x.dim() == weight.dim()
+    if not is_batched:
+        x, side = x.unsqueeze(0), None if side is None else side.unsqueeze(0)
+    window, channels, channels_last = _fused_geometry(x, weight, stride, padding, dilation, groups)
+    scales = (
+        *fused_front.split_scale("scale", scale, channels, x),
+        *fused_front.split_scale("side_scale", side_scale, channels, x),
+    )
+    rest = (groups, activation, negative_slope, channels_last, algorithm)
+    out = fused_front.run(FusedCall(x, weight, bias, side, *scales, *window, *rest))
+    return out if is_batched else out.squeeze(0)
+
+
 def _convolve(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -131,47 +183,70 @@ def _convolve(
     algorithm: str | None,
 ) -> torch.Tensor:
     low, high = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
-    channels_last = _looks_channels_last(x) or _looks_channels_last(weight)
+    channels_last = is_channels_last(x, weight)
     window = (stride, low, high, dilation, groups, channels_last)
     out: torch.Tensor = convolve(x, weight, bias, direction, shape, *window, algorithm, True)
     return out
 
 
-def _looks_channels_last(tensor: torch.Tensor) -> bool:
-    """PyTorch's own rule; it has no such layout for 1-D."""
-    return torch._prims_common.suggest_memory_format(tensor) != torch.contiguous_format
+def _window(
+    x_shape: Shape,
+    w_shape: Shape,
+    stride: PerAxis,
+    padding: Padding,
+    dilation: PerAxis,
+    groups: int,
+) -> tuple[Shape, Pairs, Shape, list[int]]:
+    """A forward convolution's stride, padding and dilation, and its result's shape."""
+    check_channels(x_shape, w_shape, groups)
+    rank = len(w_shape) - 2
+    stride = arguments.per_axis("stride", stride, rank)
+    dilation = arguments.per_axis("dilation", dilation, rank)
+    reach = arguments.filter_reach(w_shape[2:], dilation)
+    pairs = arguments.padding_pairs(padding, arguments.same_totals(x_shape[2:], reach, stride))
+    axes = [
+        Axis(x_shape[2 + i], w_shape[2 + i], stride[i], dilation[i], *pairs[i]) for i in range(rank)
+    ]
+    for index, axis in enumerate(axes):
+        check_fit(index, axis)
+    return stride, pairs, dilation, [x_shape[0], w_shape[0], *(axis.outputs for axis in axes)]
+
+
+def _fused_geometry(x: torch.Tensor, weight: torch.Tensor, *given: Any) -> _Geometry:
+    """Remembered where it can be, as working it out takes longer than a launch."""
+    if torch.compiler.is_compiling() or is_tracing():
+        return unrecorded(_new_geometry, x, weight, given)
+    hashable = [tuple(each) if isinstance(each, list) else each for each in given]
+    key = (x.shape, x.stride(), weight.shape, weight.stride(), *hashable)
+    try:
+        known = _geometries.get(key)
+    except TypeError:  # Symbolic sizes, or lists in a list.
+        return _new_geometry(x, weight, given)
+    return known or remember(_geometries, key, _new_geometry(x, weight, given))
+
+
+def _new_geometry(x: torch.Tensor, weight: torch.Tensor, given: Sequence[Any]) -> _Geometry:
+    stride, pairs, dilation, shape = _window(tuple(x.shape), tuple(weight.shape), *given)
+    low, high = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
+    return (list(stride), low, high, list(dilation)), shape[1], is_channels_last(x, weight)
 
 
 def _operands(input: Any, weight: Any, bias: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
     """Batched, cast as autocast would, and checked against each other."""
-    named = {"input": input, "weight": weight} | ({} if bias is None else {"bias": bias})
-    for name, tensor in named.items():
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    if not 3 <= weight.dim() <= 5 or weight.dim() - input.dim() not in (0, 1):
-        raise InvalidProblem(
-            "weight needs 3 to 5 axes, and input as many or, without a batch, one fewer: "
-            f"got input={tuple(input.shape)} and weight={tuple(weight.shape)}"
-        )
-    device = input.device.type
-    if device in ("cpu", "cuda") and torch.is_autocast_enabled(device):
-        narrow = torch.get_autocast_dtype(device)
-        named = {
-            name: t.to(narrow) if t.is_floating_point() and t.dtype != torch.float64 else t
-            for name, t in named.items()
-        }
-    x = named["input"]
-    for name, tensor in named.items():
-        if (tensor.dtype, tensor.device) != (x.dtype, x.device):
+    check_tensors(input=input, weight=weight, **({} if bias is None else {"bias": bias}))
+    check_ranks(input, weight)
+    x, weight, bias = autocast(input, weight, bias)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and (tensor.dtype, tensor.device) != (x.dtype, x.device):
             raise InvalidProblem(
                 f"{name} must have the input's dtype and device: it is {tensor.dtype} on "
                 f"{tensor.device}, but the input is {x.dtype} on {x.device}"
             )
-    return x if x.dim() == weight.dim() else x.unsqueeze(0), named["weight"], named.get("bias")
+    return x if x.dim() == weight.dim() else x.unsqueeze(0), weight, bias
 
 
 def _check_bias(bias: torch.Tensor | None, channels: int) -> None:
-    if bias is not None and _shape(bias) != (channels,):
+    if bias is not None and shape_of(bias) != (channels,):
         raise InvalidProblem(
             f"bias needs one entry per output channel: there are {channels}, "
             f"but bias has shape {tuple(bias.shape)}"
@@ -179,29 +254,5 @@ def _check_bias(bias: torch.Tensor | None, channels: int) -> None:
 
 
 def _is_modelled(x: torch.Tensor, weight: torch.Tensor, algorithm: str | None) -> bool:
-    if (obstacle := _obstacle(x)) and algorithm not in (None, "default", "pytorch"):
-        raise Unsupported(f"{algorithm} cannot run {obstacle}: only PyTorch can")
-    return obstacle is None and x.numel() > 0 and weight.numel() > 0
-
-
-def _obstacle(x: torch.Tensor) -> str | None:
-    if x.dtype not in arguments.DTYPES.values() or x.device.type not in ("cpu", "cuda"):
-        return f"{x.dtype} on {x.device}"
-    if is_tracing():  # The trace would hold for these shapes only.
-        return "under torch.jit.trace"
-    # A custom operator has no forward derivative, and PyTorch would silently take it for zero.
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-        return "under torch.func or forward-mode AD"
-    return None
-
-
-def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Plain numbers, even under torch.jit.trace, which would hand out tensors."""
-    if not is_tracing():
-        return tuple(tensor.shape)
-    tracing = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        return tuple(tensor.shape)
-    finally:
-        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]
+    is_left = is_left_to_pytorch(x, algorithm, arguments.DTYPES.values())
+    return not is_left and x.numel() > 0 and weight.numel() > 0

@@ -23,12 +23,14 @@ from convtune.files import replacing
 from convtune.settings import Settings, user_cache_dir
 
 _SOURCE = Path(__file__).with_name("launcher.cpp")
+_HEADERS = _SOURCE.with_name("cpp")
 _TORCH = Path(torch.__file__).parent
 _BUILD_TIMEOUT_SECONDS = 600
 
 _lock = threading.Lock()
 _launcher: ctypes.CDLL | None = None
 _failure: str | None = None
+_has_fused_kernels = False
 
 
 def loaded() -> ctypes.CDLL | None:
@@ -50,7 +52,22 @@ def for_settings(settings: Settings) -> ctypes.CDLL | None:
 
 
 def serves_fused_calls(settings: Settings) -> bool:
-    return False
+    """Gives the fused operators the launcher's kernels, if the settings want it. They stay."""
+    global _has_fused_kernels
+    if (launcher := for_settings(settings)) is None:
+        return False
+    with _lock:
+        if not _has_fused_kernels:
+            launcher.convtune_install_fused(stream_getter())
+            _has_fused_kernels = True
+    return True
+
+
+def stream_getter() -> object:
+    """The C function by which the launcher finds a GPU's current stream."""
+    if torch.version.cuda is None:
+        return None
+    return ctypes.CDLL(str(_TORCH / "lib" / "libtorch_cuda.so")).aoti_torch_get_current_cuda_stream
 
 
 def load(settings: Settings) -> ctypes.CDLL:
@@ -70,7 +87,8 @@ def _find_or_build(settings: Settings) -> Path:
     if sys.platform != "linux":
         raise LibraryError(f"it is built on Linux only, and this is {sys.platform}")
     identity = (torch.__version__, torch.version.git_version, platform.machine(), _flags())
-    digest = hashlib.sha256(_SOURCE.read_bytes() + repr(identity).encode()).hexdigest()[:16]
+    sources = b"".join(path.read_bytes() for path in (_SOURCE, *sorted(_HEADERS.glob("*.h"))))
+    digest = hashlib.sha256(sources + repr(identity).encode()).hexdigest()[:16]
     extensions = os.environ.get("TORCH_EXTENSIONS_DIR")
     shared = Path(extensions) if extensions else user_cache_dir().with_name("torch_extensions")
     places = [
@@ -115,4 +133,5 @@ def _open(path: Path) -> ctypes.CDLL:
     address, number = ctypes.c_void_p, ctypes.c_int64
     launcher.convtune_execute.argtypes = [address, number, address, address]
     launcher.convtune_install.argtypes = [address]
+    launcher.convtune_install_fused.argtypes = [address]
     return launcher

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from convtune import arguments
-from convtune.epilogue import Epilogue, Factor
+from convtune.epilogue import ACTIVATIONS, Epilogue, Factor
 from convtune.errors import InvalidProblem, Unsupported
 from convtune.hardware import hardware_of
 from convtune.layouts import Layout, dense_strides
@@ -19,6 +19,7 @@ SCHEMA = (
     "int groups, str activation, float negative_slope, bool channels_last, str? algorithm=None)"
 )
 
+DTYPES = (*arguments.DTYPES.values(), torch.int8)
 _INT8_CAPABILITY = (6, 1)
 
 
@@ -97,6 +98,10 @@ def _kind(number: float, by_channel: torch.Tensor | None) -> Factor:
 def check(call: FusedCall) -> None:
     """Kernels see only addresses, so whatever they take for granted is checked here."""
     x, weight = call.input, call.weight
+    if x.dtype not in DTYPES:
+        raise InvalidProblem(f"input must be {', '.join(arguments.DTYPES)} or int8, got {x.dtype}")
+    if weight.dtype != x.dtype or weight.device != x.device:
+        raise _mismatch("weight", weight, x.dtype, x)
     check_channels(tuple(x.shape), tuple(weight.shape), call.groups)
     for name, least in (("stride", 1), ("low", 0), ("high", 0), ("dilation", 1)):
         values = arguments.whole_numbers(name, getattr(call, name), least)
@@ -106,13 +111,18 @@ def check(call: FusedCall) -> None:
                 f"the filter has {x.dim() - 2}, but {name}={values} has {len(values)}"
             )
     for index, axis in enumerate(call.axes):
+        if axis.taps < 1:
+            raise InvalidProblem(
+                f"the filter needs at least one tap on each spatial axis: axis {index} has none"
+            )
         check_fit(index, axis)
-    check_epilogue_tensors(call, call.shape)
-    if weight.dtype != x.dtype or weight.device != x.device:
-        raise _mismatch("weight", weight, x.dtype, x)
+    arguments.one_of("activation", call.activation, ACTIVATIONS)
+    if x.dtype == torch.int8:
+        arguments.one_of("in int8, activation", call.activation, ("none", "relu"))
+    _check_epilogue_tensors(call, call.shape)
 
 
-def check_epilogue_tensors(call: FusedCall, shape: Sequence[int]) -> None:
+def _check_epilogue_tensors(call: FusedCall, shape: Sequence[int]) -> None:
     x = call.input
     if call.side is not None:
         if tuple(call.side.shape) != tuple(shape):
@@ -132,8 +142,8 @@ def check_epilogue_tensors(call: FusedCall, shape: Sequence[int]) -> None:
                 f"{name} needs one entry per output channel: there are {shape[1]}, "
                 f"but {name} has shape {tuple(vector.shape)}"
             )
-        is_scale = name != "bias" and vector.is_floating_point()
-        dtype = vector.dtype if is_scale else bias_dtype if name == "bias" else torch.float32
+        scale_dtype = vector.dtype if vector.is_floating_point() else torch.float32
+        dtype = bias_dtype if name == "bias" else scale_dtype
         if vector.dtype != dtype or vector.device != x.device:
             raise _mismatch(name, vector, dtype, x)
 
@@ -162,6 +172,8 @@ def by_channel(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
 def scaled(x: torch.Tensor, number: float, vector: torch.Tensor | None) -> torch.Tensor:
     """In x's dtype."""
     if vector is not None:
+        if x.dtype != torch.float64:
+            vector = vector.float()
         return (x * by_channel(vector, x)).to(x.dtype)
     return x if number == 1 else x * number
 

@@ -111,12 +111,14 @@ def _route(call: FusedCall, settings: Settings) -> tuple[FusedRoute, bool]:
 
 
 def _copy_strides(index: int, tensor: torch.Tensor | None, layout: Layout) -> Shape:
-    is_ready = tensor is None or (
+    if tensor is None:
+        return ()
+    is_ready = (
         is_dense(tensor.shape, tensor.stride(), layout)
         and alignment_of(tensor) == MAX_ALIGNMENT
         and tensor.dtype == _dtype_wanted(index, tensor)
     )
-    return () if tensor is None or is_ready else dense_strides(tensor.shape, layout)
+    return () if is_ready else dense_strides(tensor.shape, layout)
 
 
 def _dtype_wanted(index: int, tensor: torch.Tensor) -> torch.dtype:

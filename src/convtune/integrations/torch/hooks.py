@@ -6,7 +6,6 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -82,11 +81,7 @@ def _install_python() -> Callable[[], object]:
 
 
 def _install_native(launcher: ctypes.CDLL) -> Callable[[], object]:
-    current_stream = None
-    if torch.version.cuda is not None:
-        torch_cuda = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cuda.so"))
-        current_stream = torch_cuda.aoti_torch_get_current_cuda_stream
-    launcher.convtune_install(current_stream)
+    launcher.convtune_install(native.stream_getter())
     return launcher.convtune_uninstall
 
 

@@ -3,6 +3,7 @@
 The three directions are each other's derivatives, so gradients of every order are tuned too.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +11,11 @@ import torch
 
 from convtune import torch_flags
 from convtune.backends.base import Operands
-from convtune.errors import Unsupported
+from convtune.integrations.torch import plans
 from convtune.layouts import Layout, alignment_of, dense_strides, in_layout, is_misaligned
 from convtune.problem import Problem
-from convtune.runtime import decisions, serving, state
-from convtune.settings import Settings
 
-_MOST_SERVED = 1 << 12
-_served: dict[tuple[object, ...], serving.Served] = {}
-state.on_change(_served.clear)
+_problem = functools.lru_cache(1 << 12)(Problem)
 
 # For each direction, how to get the gradients of a and b: a direction, and its two operands.
 _DERIVATIVES = {
@@ -47,22 +44,23 @@ def convolve(
     """Unless `insist`, the default stands in for an algorithm that lacks this direction."""
     layout: Any = "channels_last" if channels_last else "channels_first"
     a, b = _arranged(a, layout), _arranged(b, layout)
-    problem = Problem(
-        out_shape if direction == "backward_input" else a.shape,
-        out_shape if direction == "backward_filter" else b.shape,
-        stride,
-        list(zip(low, high, strict=True)),
-        dilation,
+    problem = _problem(
+        tuple(out_shape) if direction == "backward_input" else a.shape,
+        tuple(out_shape) if direction == "backward_filter" else b.shape,
+        tuple(stride),
+        tuple(zip(low, high, strict=True)),
+        tuple(dilation),
         groups,
         direction,
         a.dtype,
         layout,
         a.device,
         bias is not None,
-        alignment=(alignment_of(a), alignment_of(b)),
+        torch_flags.conv_allows_tf32(),
+        (alignment_of(a), alignment_of(b)),
     )
     out = a.new_empty_strided(out_shape, dense_strides(out_shape, layout))
-    served = _serve(problem, state.current_settings(), algorithm, insist)
+    served, _ = plans.serve(problem, plans.settings_in_force(), algorithm, insist)
     with torch._C._DisableAutocast():  # A backward pass can run under another autocast.
         done = served.run(Operands(a, b, out, None if bias is None else _arranged(bias, layout)))
     # Autograd forbids in-place changes, such as relu_, to a result that is a view.
@@ -71,30 +69,6 @@ def convolve(
 
 def _arranged(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     return in_layout(tensor.clone() if is_misaligned(tensor) else tensor, layout)
-
-
-def _serve(
-    problem: Problem, settings: Settings, algorithm: str | None, insist: bool
-) -> serving.Served:
-    key = (problem, settings, algorithm, insist, torch_flags.wants_determinism())
-    if (served := _served.get(key)) is not None:
-        return served
-    cannot_tune = decisions.is_inside_convtune() or torch_flags.is_capturing(problem.device)
-    if algorithm is None and cannot_tune:
-        return serving.serve_named(problem, "default", settings)
-    if algorithm is None:
-        served = serving.serve(problem, settings)
-    else:
-        try:
-            served = serving.serve_named(problem, algorithm, settings)
-        except Unsupported:
-            if insist:
-                raise
-            served = serving.serve_named(problem, "default", settings)
-    if len(_served) >= _MOST_SERVED:
-        _served.clear()
-    _served[key] = served
-    return served
 
 
 @convolve.register_fake

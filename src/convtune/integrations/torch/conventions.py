@@ -1,0 +1,79 @@
+"""How PyTorch's convolution functions read their arguments, and when only PyTorch can run one."""
+
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+from torch.jit import is_tracing  # type: ignore[attr-defined]
+
+from convtune.errors import InvalidProblem, Unsupported
+
+_Result = TypeVar("_Result")
+
+
+def check_tensors(**named: object) -> None:
+    for name, tensor in named.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+
+
+def check_ranks(input: torch.Tensor, weight: torch.Tensor) -> None:
+    if not 3 <= weight.dim() <= 5 or weight.dim() - input.dim() not in (0, 1):
+        raise InvalidProblem(
+            "weight needs 3 to 5 axes, and input as many or, without a batch, one fewer: "
+            f"got input={tuple(input.shape)} and weight={tuple(weight.shape)}"
+        )
+
+
+def autocast(input: torch.Tensor, *others: torch.Tensor | None) -> tuple[Any, ...]:
+    """The operands of a convolution, cast as autocast would cast them."""
+    device = "cuda" if input.is_cuda else "cpu" if input.is_cpu else None
+    if device is None or not torch.is_autocast_enabled(device) or input.dtype == torch.int8:
+        return input, *others
+    narrow = torch.get_autocast_dtype(device)
+    return tuple(
+        t.to(narrow) if t is not None and t.is_floating_point() and t.dtype != torch.float64 else t
+        for t in (input, *others)
+    )
+
+
+def is_channels_last(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """PyTorch's own rule; it has no such layout for 1-D."""
+    suggest = torch._prims_common.suggest_memory_format
+    return suggest(x) != torch.contiguous_format or suggest(weight) != torch.contiguous_format
+
+
+def is_left_to_pytorch(
+    x: torch.Tensor, algorithm: str | None, dtypes: Collection[torch.dtype]
+) -> bool:
+    if (obstacle := _obstacle(x, dtypes)) and algorithm not in (None, "default", "pytorch"):
+        raise Unsupported(f"{algorithm} cannot run {obstacle}: only PyTorch can")
+    return obstacle is not None
+
+
+def _obstacle(x: torch.Tensor, dtypes: Collection[torch.dtype]) -> str | None:
+    if x.dtype not in dtypes or not (x.is_cuda or x.is_cpu):
+        return f"{x.dtype} on {x.device}"
+    if is_tracing():  # The trace would hold for these shapes only.
+        return "under torch.jit.trace"
+    # A custom operator has no forward derivative, and PyTorch would silently take it for zero.
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return "under torch.func or forward-mode AD"
+    return None
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    return unrecorded(lambda: tuple(tensor.shape))
+
+
+def unrecorded(function: Callable[..., _Result], *arguments: Any) -> _Result:
+    """Sizes are plain numbers in there, where torch.jit.trace would hand out tensors."""
+    if not is_tracing():
+        return function(*arguments)
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        return function(*arguments)
+    finally:
+        torch._C._set_tracing_state(tracing)  # type: ignore[attr-defined]

@@ -1,0 +1,87 @@
+// One result, from its allocation to its launch. integrations/torch/routes.py writes jobs.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <vector>
+
+#include "program.h"
+
+namespace convtune {
+
+using at::IntArrayRef;
+using at::Tensor;
+using Words = std::vector<Word>;
+
+struct Reader {
+  const Word* next;
+  Word word() { return *next++; }
+  Words list() {
+    const Word count = word();
+    next += count;
+    return Words(next - count, next);
+  }
+};
+
+struct Job {
+  const Word* program;  // Null leaves this result to PyTorch.
+  Word workspace_bytes, fuses_bias, a, b;
+  Words sizes, strides;
+
+  explicit Job(Reader& in)
+      : program(reinterpret_cast<const Word*>(in.word())), workspace_bytes(in.word()),
+        fuses_bias(in.word()), a(in.word()), b(in.word()), sizes(in.list()), strides(in.list()) {}
+};
+
+int32_t (*current_cuda_stream)(int32_t device, void** stream) = nullptr;
+
+Word address(const Tensor& tensor) {
+  return tensor.defined() ? reinterpret_cast<Word>(tensor.const_data_ptr()) : 0;
+}
+
+// Empty strides mean that the tensor is used as it comes.
+Tensor arranged(const Tensor& given, const Words& strides,
+                std::optional<at::ScalarType> dtype = std::nullopt) {
+  if (strides.empty()) return given;
+  const auto options = given.options().dtype(dtype.value_or(given.scalar_type()));
+  return given.new_empty_strided(given.sizes(), strides, options).copy_(given);
+}
+
+struct Extras {
+  Word side = 0, scale = 0, side_scale = 0;
+};
+
+// Undefined if there is no memory for the workspace, or the program fails.
+Tensor run(const Job& job, const Tensor& a, const Tensor& b, const Tensor& bias,
+           const Extras& extras = {}) {
+  const c10::Device device = a.device();
+  const c10::DeviceGuard guard(device);
+  Tensor out = a.new_empty_strided(job.sizes, job.strides);
+  c10::DataPtr workspace;
+  if (job.workspace_bytes) {
+    try {
+      workspace = c10::GetAllocator(device.type())->allocate(job.workspace_bytes);
+    } catch (const c10::OutOfMemoryError&) {
+      return {};
+    }
+  }
+  void* stream = nullptr;
+  if (device.is_cuda() && current_cuda_stream(device.index(), &stream)) return {};
+  const Outcome outcome = execute(
+      job.program, std::max<Word>(device.index(), 0),
+      {0, 0, address(a), address(b), address(out), address(bias),
+       reinterpret_cast<Word>(workspace.get()), reinterpret_cast<Word>(stream), extras.side,
+       extras.scale, extras.side_scale});
+  return outcome.status ? Tensor() : out;
+}
+
+// For a program that leaves the bias out.
+void finish_bias(const Job& job, const Tensor& out, const Tensor& bias) {
+  if (!bias.defined() || job.fuses_bias) return;
+  const Word shape[] = {bias.numel(), 1, 1, 1};
+  out.add_(bias.view(IntArrayRef(shape, out.dim() - 1)));
+}
+
+}  // namespace convtune

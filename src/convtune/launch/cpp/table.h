@@ -1,0 +1,100 @@
+// The known calls, looked up by everything that can change their plans.
+
+#pragma once
+
+#include <ATen/Context.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <atomic>
+#include <string_view>
+#include <unordered_map>
+
+#include "job.h"
+
+namespace convtune {
+
+// Counts changes of the settings, so that a route which arrives after one is never found.
+std::atomic<Word> generation = 0;
+
+class Signature {
+ public:
+  template <class... Parts>
+  explicit Signature(const Parts&... parts) {
+    const at::Context& flags = at::globalContext();
+    add(Word(flags.float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV)));
+    add(Word(flags.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::CONV)));
+    add(flags.deterministicCuDNN() || flags.deterministicAlgorithms());
+    add(flags.userEnabledCuDNN());
+    add(flags.userEnabledMkldnn());
+    add(generation.load());
+    (add(parts), ...);
+  }
+
+  std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(Word)};
+  }
+
+  void add(Word word) { words_.push_back(word); }
+  void add(std::string_view text) {
+    add(Word(text.size()));
+    words_.append((text.size() + sizeof(Word) - 1) / sizeof(Word), 0);
+    text.copy(reinterpret_cast<char*>(words_.end()) - text.size(), text.size());
+  }
+  void add(IntArrayRef list) {
+    add(Word(list.size()));
+    words_.append(list.begin(), list.end());
+  }
+  void add(const Tensor& tensor) {
+    if (!tensor.defined()) return add(-1);
+    add(tensor.sizes());
+    add(tensor.strides());
+    add(Word(tensor.scalar_type()));
+    add(Word(tensor.device().type()));
+    add(tensor.device().index());
+    add(address(tensor) % 16);
+  }
+
+ private:
+  c10::SmallVector<Word, 128> words_;
+};
+
+template <class Route>
+class Table {
+ public:
+  std::shared_ptr<const Route> find(const Signature& signature) {
+    const std::lock_guard lock(mutex_);
+    const auto found = routes_.find(signature.bytes());
+    return found == routes_.end() ? nullptr : found->second;
+  }
+
+  // `encoded` is a tensor of words, or None for a call that Python has to keep serving.
+  void remember(const Signature& signature, const c10::IValue& encoded) {
+    if (!encoded.isTensor() || !encoded.toTensor().defined()) return;
+    auto route = std::make_shared<const Route>(Reader{encoded.toTensor().const_data_ptr<Word>()});
+    const std::lock_guard lock(mutex_);
+    if (routes_.size() >= MAX_ROUTES) routes_.clear();
+    routes_.insert_or_assign(std::string(signature.bytes()), std::move(route));
+  }
+
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    routes_.clear();
+  }
+
+ private:
+  static constexpr size_t MAX_ROUTES = 1 << 14;
+  struct Hash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+  std::mutex mutex_;
+  std::unordered_map<std::string, std::shared_ptr<const Route>, Hash, std::equal_to<>> routes_;
+};
+
+torch::jit::Stack ask_python(const char* name, const Tensor& operand, torch::jit::Stack stack) {
+  const auto key = operand.is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").redispatchBoxed(
+      c10::DispatchKeySet(key), &stack);
+  return stack;
+}
+
+}  // namespace convtune
