@@ -1,13 +1,14 @@
 """Hopper's own kernel: compiled, emulated, and on such a GPU in every kind of configuration."""
 
 import dataclasses
+import itertools
 import random
 
 import emulator
 import pytest
 import torch
 from kernel_cases import SMALL_GPU
-from support import assert_exact_enough, exact, random_problem
+from support import assert_exact_enough, exact, exact_fused, random_problem, with_random_epilogue
 
 from convtune import Problem
 from convtune.backends.base import Declined, Limits
@@ -21,15 +22,26 @@ from convtune.tuning.case import Case
 
 FAMILY = WarpgroupGemm()
 SMALL_HOPPER = dataclasses.replace(SMALL_GPU, capability=(9, 0), shared_memory=227 << 10)
-WIDTHS = [(8, 8), (32, 32), (24, 72), (54, 20), (100, 33), (136, 64), (16, 160), (64, 264)]
+WIDTHS = [
+    (8, 8),
+    (32, 32),
+    (24, 72),
+    (54, 20),
+    (100, 33),
+    (136, 64),
+    (16, 160),
+    (64, 264),
+    (3, 40),
+    (48, 3),
+]
+KINDS = ("forward", "backward_input", "fused", "int8")
 
-each_kind = pytest.mark.parametrize(
-    ("direction", "layout"), [(d, each) for d in ("forward", "backward_input") for each in LAYOUTS]
-)
+each_kind = pytest.mark.parametrize(("kind", "layout"), list(itertools.product(KINDS, LAYOUTS)))
 
 
-def ragged_problem(direction, layout, seed, enlarged=False):
-    rng = random.Random(f"{direction} {layout} {seed}")
+def ragged_problem(kind, layout, seed, enlarged=False):
+    rng = random.Random(f"{kind} {layout} {seed}")
+    direction = kind if kind == "backward_input" else "forward"
     while True:
         fixed = {"direction": direction, "layout": layout, "tf32": True, "groups": 1}
         fixed |= {"dtype": rng.choice(["float16", "bfloat16", "float32"]), "taps": [1, 1, 2, 3]}
@@ -41,6 +53,8 @@ def ragged_problem(direction, layout, seed, enlarged=False):
             sizes[-1] = -(-sizes[-1] // 8) * 8
             problem = problem.replace(padding="same")
         problem = problem.replace(input=(images + 9 * enlarged, channels, *sizes))
+        if kind != direction:
+            problem = with_random_epilogue(problem, rng, int8=kind == "int8")
         if problem.layout == layout and not FAMILY.objection(problem):
             return problem
 
@@ -51,21 +65,27 @@ def designs(problem, hardware, count, seed):
     return random.Random(seed).sample(every, min(count, len(every)))
 
 
-def emulate(design):
+def expected_of(problem, operands):
+    if problem.is_fused:
+        return exact_fused(problem, operands)
+    return exact(problem, *operands[:2], operands.bias)
+
+
+def emulate(design, seed=0):
     problem = design.problem
-    case = Case(problem.replace(device="cpu"), seed=0)
+    case = Case(problem.replace(device="cpu"), seed)
     case.poison_results()
     emulator.run(design.schedule(), case.operands, False)
-    expected = exact(problem, *case.operands[:2], case.operands.bias)
+    expected = expected_of(problem, case.operands)
     assert_exact_enough(problem, case.operands, expected, str(design.config))
 
 
 @each_kind
 @pytest.mark.parametrize("seed", range(6))
-def test_matches_float64_in_the_emulator(direction, layout, seed):
-    (design,) = designs(ragged_problem(direction, layout, seed), SMALL_HOPPER, 1, seed)
+def test_matches_float64_in_the_emulator(kind, layout, seed):
+    (design,) = designs(ragged_problem(kind, layout, seed), SMALL_HOPPER, 1, seed)
 
-    emulate(design)
+    emulate(design, seed)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +98,7 @@ def test_matches_float64_in_the_emulator(direction, layout, seed):
     ids=["reads too early", "overwrites a stage", "stores too early"],
 )
 def test_the_emulator_notices_a_planted_fault(right, wrong, monkeypatch):
-    shapes = (1, 192, 6, 6), (16, 192, 3, 3)
+    shapes = (1, 512, 6, 6), (16, 512, 3, 3)
     problem = Problem(*shapes, dtype="float16", layout="channels_last", device="cuda")
     design, source = FAMILY.ranked(problem, SMALL_HOPPER)[0], Launch.source
     assert right in design.launch().source()
@@ -89,9 +109,9 @@ def test_the_emulator_notices_a_planted_fault(right, wrong, monkeypatch):
 
 
 @each_kind
-def test_compiles(direction, layout):
-    for seed in range(3):
-        (design,) = designs(ragged_problem(direction, layout, seed), SMALL_HOPPER, 1, seed)
+def test_compiles(kind, layout):
+    for seed in range(2):
+        (design,) = designs(ragged_problem(kind, layout, seed), SMALL_HOPPER, 1, seed)
         assert nvrtc.compile_cubin(design.launch().source(), (9, 0)).startswith(b"\x7fELF")
 
 
@@ -117,14 +137,14 @@ def test_declines_with_the_rule_and_the_numbers(changes, reason):
 
 @pytest.mark.gpu
 @each_kind
-@pytest.mark.parametrize("seed", range(8))
-def test_a_sample_matches_float64(direction, layout, seed, cache):
+@pytest.mark.parametrize("seed", range(6))
+def test_a_sample_matches_float64(kind, layout, seed, cache):
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    problem = ragged_problem(direction, layout, seed, enlarged=seed % 2)
-    limits, case = Limits(kernel_dir=cache.mkdir("kernels")), Case(problem, seed=0)
-    expected = exact(problem, *case.operands[:2], case.operands.bias)[0].cuda(), None
-    configs = [each.config for each in designs(problem, hardware_of(problem.device), 4, seed)]
+    problem = ragged_problem(kind, layout, seed, enlarged=seed % 2)
+    limits, case = Limits(kernel_dir=cache.mkdir("kernels")), Case(problem, seed // 2)
+    expected = expected_of(problem, case.operands)[0].cuda(), None
+    configs = [each.config for each in designs(problem, hardware_of(problem.device), 3, seed)]
 
     plans = parallel_map(lambda config: FAMILY.prepare(problem, config, limits), configs)
 

@@ -2,6 +2,10 @@
 
 #define GRID_CONSTANT const
 
+struct alignas(8) float2 {
+  float x, y;
+};
+
 // As __init__.py packs it.
 struct TensorMap {
   const char* data;
@@ -10,7 +14,7 @@ struct TensorMap {
 
 extern "C" {
 void emulator_yield(bool has_progressed);
-void emulator_start_product(float* sums, int width, int left, int right, int row_bytes, int kind);
+void emulator_start_product(void* sums, int width, int left, int right, int row_bytes, int kind);
 void emulator_end_products();
 void emulator_wait_for_products(int running);
 }
@@ -20,7 +24,7 @@ inline bool is_elected_lane() { return threadIdx.x % 32 == 0; }
 inline void prefetch(const TensorMap&) {}
 inline void publish_barriers() {}
 inline void begin_products() {}
-inline void pin(float*) {}
+inline void pin(void*) {}
 inline void end_products() { emulator_end_products(); }
 
 template <int RUNNING>
@@ -52,7 +56,7 @@ struct alignas(8) Barrier {
 
 // `at` starts with the channel. Whatever lies outside the tensor is zero.
 inline void copy_row(char* to, const TensorMap& map, const int* at) {
-  constexpr int SIZE = IS_FLOAT32 ? 4 : 2;
+  constexpr int SIZE = IS_FLOAT32 ? 4 : IS_INT8 ? 1 : 2;
   long offset = 0;
   bool exists = true;
   for (int axis = map.rank - 1; axis >= 0; --axis) {
@@ -100,9 +104,9 @@ struct Matrix {
   explicit Matrix(const char* first) : start(first - shared_memory()) {}
 };
 
-template <int ROW_BYTES, int COUNT>
-inline void start_product(float (&sums)[COUNT], Matrix<ROW_BYTES> left, int left_bytes,
+template <int ROW_BYTES, class Number, int COUNT>
+inline void start_product(Number (&sums)[COUNT], Matrix<ROW_BYTES> left, int left_bytes,
                           Matrix<ROW_BYTES> right, int right_bytes) {
   emulator_start_product(sums, 2 * COUNT, left.start + left_bytes, right.start + right_bytes,
-                         ROW_BYTES, IS_FLOAT32 ? 2 : IS_BFLOAT16);
+                         ROW_BYTES, IS_INT8 ? 3 : IS_FLOAT32 ? 2 : IS_BFLOAT16);
 }

@@ -29,7 +29,7 @@ struct Copy {
 };
 
 struct Product {
-  float* sums;
+  void* sums;
   int width, left, right, row_bytes, kind, group;
 };
 
@@ -129,22 +129,22 @@ void emulator_yield(bool has_progressed) {
   else yield();
 }
 
-void emulator_start_product(float* sums, int width, int left, int right, int row_bytes, int kind) {
+void emulator_start_product(void* sums, int width, int left, int right, int row_bytes, int kind) {
   Thread& thread = threads[threadIdx.x];
   thread.products.push_back({sums, width, left, right, row_bytes, kind, int(thread.groups)});
 }
 
 void emulator_end_products() { ++threads[threadIdx.x].groups; }
 
-// Kinds are float16, bfloat16 and float32.
-static std::array<float, 16> read_row(const Product& product, int start, int row) {
-  std::array<float, 16> values = {};
-  const int size = product.kind == 2 ? 4 : 2;
+// Kinds are float16, bfloat16, float32 and int8.
+static std::array<float, 32> read_row(const Product& product, int start, int row) {
+  std::array<float, 32> values = {};
+  const int size = product.kind == 2 ? 4 : product.kind == 3 ? 1 : 2;
   for (int i = 0; i < 32 / size; ++i) {
     const int place = start + row * product.row_bytes + i * size;
     unsigned bits = 0;
     std::memcpy(&bits, shared + (place ^ (place >> 3 & (product.row_bytes - 16))), size);
-    values[i] = size == 4 ? std::bit_cast<float>(bits) : emulator_widen(bits, product.kind);
+    values[i] = size == 4 ? std::bit_cast<float>(bits) : size == 1 ? int8_t(bits) : emulator_widen(bits, product.kind);
   }
   return values;
 }
@@ -158,8 +158,10 @@ void emulator_wait_for_products(int running) {
     for (int column = 0; column < product.width / 4; ++column) {
       const auto right = read_row(product, product.right, column / 2 * 8 + lane % 4 * 2 + column % 2);
       for (int half = 0; half < 2; ++half) {
-        float& sum = product.sums[column / 2 * 4 + half * 2 + column % 2];
-        sum = std::inner_product(right.begin(), right.end(), left[half].begin(), sum);
+        const int index = column / 2 * 4 + half * 2 + column % 2;
+        const float more = std::inner_product(right.begin(), right.end(), left[half].begin(), 0.0f);
+        if (product.kind == 3) static_cast<int*>(product.sums)[index] += int(more);
+        else static_cast<float*>(product.sums)[index] += more;
       }
     }
     return true;

@@ -55,6 +55,16 @@ class Steps:
     def halo(self) -> int:
         return (self.shifts - 1) * abs(self.geometry.columns.tap_step)
 
+    @property
+    def woven(self) -> int:
+        """How many phases share each stretch of the result's memory."""
+        return 1 if self.geometry.channels_last else self.geometry.columns.divisor
+
+    @functools.cached_property
+    def places(self) -> list[tuple[int, ...]]:
+        """Where each phase starts on each axis. Woven phases leave together."""
+        return [(0 if self.woven > 1 else column, *rest) for column, *rest in self.by_phase]
+
     @functools.cached_property
     def walks(self) -> list[Walk]:
         walks = []
@@ -74,10 +84,11 @@ class Steps:
 
     @functools.cached_property
     def by_phase(self) -> dict[tuple[int, ...], list[Step]]:
-        """A step names its tap that reads furthest to the left."""
+        """The columns' phase changes fastest. A step names its tap that reads furthest to the left."""
         tap_steps = [math.prod(s.taps for s in self.slides[:i]) for i in range(self.rank)]
         phases = {}
-        for phase in itertools.product(*(range(slide.divisor) for slide in self.slides)):
+        for backwards in itertools.product(*(range(s.divisor) for s in reversed(self.slides))):
+            phase = backwards[::-1]
             columns, *others = (s.phases()[p] for s, p in zip(self.slides, phase, strict=True))
             leftmost = sorted(columns, key=lambda pair: pair[1])[:: self.shifts]
             phases[phase] = [
@@ -102,6 +113,8 @@ class Steps:
             ResultAxis(walk.grid, slide.result_size, step, slide.divisor)
             for walk, slide, step in zip(self.walks, self.slides, steps, strict=False)
         ]
+        if self.woven > 1:
+            axes[0] = axes[0]._replace(grid=axes[0].grid * self.woven, spread=1)
         axes.append(ResultAxis(view.size.image, view.size.image, view.step.image))
         if len(self.by_phase) > 1:
             return axes
@@ -131,6 +144,6 @@ class Steps:
                 f"needs windows that start within {most} of the input's edges and reach over at "
                 f"most {2 * most}; got {max(map(abs, corners))} and {offset + 1}"
             )
-        if self.points > 2**31 - 2**16:
+        if self.points * self.woven > 2**31 - 2**16:
             return Declined(f"needs under 2^31 points, with their halos; got {self.points}")
         return None

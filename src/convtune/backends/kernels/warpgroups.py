@@ -10,8 +10,11 @@ import itertools
 import math
 from collections.abc import Iterator
 
+import torch
+
 from convtune.arithmetic import ceil_div, round_up
 from convtune.backends.base import Declined
+from convtune.backends.kernels import epilogue
 from convtune.backends.kernels.algorithm import KernelAlgorithm, not_for_tensor_cores
 from convtune.backends.kernels.cost import CLOCK, Footprint
 from convtune.backends.kernels.design import Design
@@ -22,11 +25,11 @@ from convtune.backends.kernels.steps import Steps
 from convtune.decision import Config
 from convtune.hardware import Hardware
 from convtune.launch.tensor_maps import TensorMap
-from convtune.problem import THIN_CHANNELS, Problem
+from convtune.problem import Problem
 
 _HOPPER = (9, 0)
 _SWIZZLE_BYTES = 1024  # The pattern repeats after so many.
-_MOST_STAGES = 8
+_MOST_STAGES = 12
 _MOST_SHIFTS = 11
 _MOST_COPIED_ROWS = 1024
 _COPY_LATENCY = 450  # Cycles.
@@ -60,9 +63,12 @@ class _Convolution(Design):
         filters = geometry.result.size.channel
         channel_bytes = geometry.source.size.channel * geometry.element_bytes
         widest = next((n for n in (32, 64) if channel_bytes <= n), 128)
+        step = 16 if problem.dtype == torch.int8 else 8
+        counts = (16, 32, 48, 56, 64, 72, 80, 96, 112, 128, 144, 160, 176, 200, 224, 256)
+        slabs = (16, 32, 64, 96, 128, 192, 256)
         widths = {
-            0: (16, 32, 48, 56, 64, 72, 80, 96, 112, 128, 144, 160, 176, 200, 224, 256),
-            1: sorted({even_tile(filters, most, 8) for most in (32, 64, 96, 128, 192, 256)}),
+            0: sorted({round_up(count, step) for count in counts}),
+            1: sorted({even_tile(filters, most, step) for most in slabs}),
         }
         for points_left, (warpgroups, repeats), shifts in itertools.product(
             (1, 0) if geometry.channels_last else (0,),
@@ -115,31 +121,39 @@ class _Convolution(Design):
     def line_bytes(self) -> int:
         """An odd multiple of what a row's lanes write at once keeps the rows in different banks."""
         size = self.geometry.element_bytes
-        run, unit = (self.patch, max(8 * size, 16)) if self.columns_touch else (16, 16)
+        run, unit = (
+            (self.patch * self.steps.woven, max(8 * size, 16)) if self.columns_touch else (16, 16)
+        )
         return (ceil_div(run * size, unit) | 1) * unit
 
-    @property
-    def patch_bytes(self) -> int:
+    @functools.cached_property
+    def epilogue_bytes(self) -> int:
+        """Of each warp's patches and terms."""
+        config, fused = self.config, self.problem.epilogue
+        keeps_all = fused.has_side_input or self.steps.woven > 1
+        patches = config["repeats"] * ceil_div(config["width"], self.patch) if keeps_all else 1
         lines = 16 if self.columns_touch else self.patch
-        return 4 * self.config["warpgroups"] * lines * self.line_bytes
+        kinds = 3 if "channel" in (fused.scale, fused.side_scale) else self.problem.bias
+        channels = config["width"] if config["points_left"] else 16 * config["repeats"]
+        terms = max(4 * kinds * channels, 8)
+        return 4 * config["warpgroups"] * (patches * lines * self.line_bytes + terms)
 
     @property
     def vector(self) -> int:
         geometry, columns = self.geometry, self.steps.result_axes[0]
         if geometry.channels_last:
             return math.gcd(geometry.chunk, geometry.result.size.channel)
-        is_spread = columns.spread > 1 or columns.step > 1
-        return 1 if is_spread else math.gcd(geometry.chunk, columns.grid, columns.size)
+        return math.gcd(geometry.chunk, columns.grid, columns.size) if columns.step == 1 else 1
 
     @functools.cached_property
     def stages(self) -> int:
         room = (self.hardware.shared_memory + 1024) // self.config["resident"] - 1024
-        return min((room - self.patch_bytes) // (self.stage_bytes + 16), _MOST_STAGES)
+        return min((room - self.epilogue_bytes) // (self.stage_bytes + 16), _MOST_STAGES)
 
     @functools.cached_property
     def footprint(self) -> Footprint:
         registers = self.config["repeats"] * self.config["width"] // 2 + _SPARE_REGISTERS
-        shared_bytes = self.stages * (self.stage_bytes + 16) + self.patch_bytes
+        shared_bytes = self.stages * (self.stage_bytes + 16) + self.epilogue_bytes
         return Footprint(128 * self.config["warpgroups"] + 32, registers, shared_bytes)
 
     def is_feasible(self) -> bool:
@@ -183,7 +197,9 @@ class _Convolution(Design):
 
     def _storing_cycles(self) -> float:
         locating = 0.12 * len(self.steps.result_axes) / self.vector / self.config["warpgroups"]
-        phase = self.points * self.filters * (self.geometry.element_bytes / 23 + locating) + 200
+        moving = max(self.geometry.element_bytes, 2) / 23
+        moving *= 1 + self.problem.epilogue.has_side_input
+        phase = self.points * self.filters * (moving + locating) + 200
         return len(self.steps.by_phase) * phase * (1 if self.columns_touch else 1.35)
 
     def constants(self) -> Constants:
@@ -201,7 +217,7 @@ class _Convolution(Design):
             "SHIFT_TAPS": 1 if self.geometry.columns.tap_step > 0 else -1,
             "PHASES": len(steps.by_phase),
             "PHASE_START": [0, *itertools.accumulate(map(len, steps.by_phase.values()))],
-            "PHASE_PLACE": [place for phase in steps.by_phase for place in phase if has_phases],
+            "PHASE_PLACE": [place for phase in steps.places for place in phase if has_phases],
             "SPREAD": [axis.spread for axis in axes],
             "STEP_TAP": [step.tap for step in steps.steps],
             "STEP_OFFSET": [offset for step in steps.steps for offset in step.offsets],
@@ -210,7 +226,8 @@ class _Convolution(Design):
             "PATCH": self.patch,
             "LINE_BYTES": self.line_bytes,
             "VECTOR": self.vector,
-            "HAS_BIAS": self.problem.bias,
+            "WOVEN": steps.woven,
+            **epilogue.constants(self.problem),
         }
 
     def arguments(self) -> Fields:
@@ -231,7 +248,7 @@ class _Convolution(Design):
             for walk in self.steps.walks
         ]
         counts = {"tiles": self.tiles, "blocks": self.blocks, "passes": self.passes}
-        operands = {"result": result, "bias": self.bias}
+        operands = {"result": result, "epilogue": epilogue.FIELDS}
         return {**operands, "walks": walks, "slabs": divisor(self.slabs), **counts}
 
     def launch(self) -> Launch:
@@ -266,17 +283,15 @@ def _product_macros(width: int) -> str:
 
 class WarpgroupGemm(KernelAlgorithm):
     name = "warpgroup_gemm"
+    fuses = True
     optimism = 0.8
     convolution = _Convolution
 
     def objection(self, problem: Problem) -> Declined | None:
         if problem.direction == "backward_filter":
             return Declined("needs the direction forward or backward_input")
-        if problem.groups != 1 or min(problem.weight[:2]) < THIN_CHANNELS:
-            return Declined(
-                f"needs one group of at least {THIN_CHANNELS} channels in and out, "
-                f"got groups={problem.groups} and weight={problem.weight}"
-            )
+        if problem.groups != 1:
+            return Declined(f"needs one group, got groups={problem.groups}")
         steps = _steps(Geometry.of(problem), problem.rank, 1)
         return not_for_tensor_cores(problem) or steps.objection() or _operands(problem).objection()
 

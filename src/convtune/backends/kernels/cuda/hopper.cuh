@@ -98,16 +98,17 @@ struct Matrix {
 };
 
 // sums (64 x width) += left (64 x 32 bytes) * right (width x 32 bytes), in the background.
-template <int ROW_BYTES>
-INLINE void start_product(float* sums, Matrix<ROW_BYTES> left, int left_bytes,
+template <int ROW_BYTES, class Number>
+INLINE void start_product(Number* sums, Matrix<ROW_BYTES> left, int left_bytes,
                           Matrix<ROW_BYTES> right, int right_bytes) {
-#define PRODUCT(types, modes)                                                               \
+#define PRODUCT(kind, types, modes)                                                           \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" PRODUCT_WIDTH types PRODUCT_OPERANDS modes \
-               : PRODUCT_SUMS("+f", sums)                                                   \
+               : PRODUCT_SUMS(kind, sums)                                                     \
                : "l"(left.descriptor(left_bytes)), "l"(right.descriptor(right_bytes)))
-  if constexpr (IS_FLOAT32) PRODUCT("k8.f32.tf32.tf32", ", 1, 1, 1;");
-  else if constexpr (IS_BFLOAT16) PRODUCT("k16.f32.bf16.bf16", ", 1, 1, 1, 0, 0;");
-  else PRODUCT("k16.f32.f16.f16", ", 1, 1, 1, 0, 0;");
+  if constexpr (IS_INT8) PRODUCT("+r", "k32.s32.s8.s8", ", 1;");
+  else if constexpr (IS_FLOAT32) PRODUCT("+f", "k8.f32.tf32.tf32", ", 1, 1, 1;");
+  else if constexpr (IS_BFLOAT16) PRODUCT("+f", "k16.f32.bf16.bf16", ", 1, 1, 1, 0, 0;");
+  else PRODUCT("+f", "k16.f32.f16.f16", ", 1, 1, 1, 0, 0;");
 #undef PRODUCT
 }
 
@@ -122,3 +123,4 @@ INLINE void wait_for_products() {
 
 // The compiler must not move a use of the sums across this.
 INLINE void pin(float* sums) { asm volatile("" : PRODUCT_SUMS("+f", sums)::"memory"); }
+INLINE void pin(int* sums) { asm volatile("" : PRODUCT_SUMS("+r", sums)::"memory"); }

@@ -1,5 +1,9 @@
 // Takes a warp's sums to the result. A patch of 16 rows by PATCH columns goes through shared memory,
-// so that it leaves in vectors along whichever axis is contiguous.
+// so that it leaves in vectors along whichever axis is contiguous. The side input comes the same way.
+//
+// Channels-first, a row's WOVEN phases fill one patch between them before it leaves.
+
+#include "epilogue.cuh"
 
 struct Axis {
   Divisor grid;
@@ -29,42 +33,80 @@ struct Result {
 };
 
 constexpr bool COLUMNS_TOUCH = POINTS_LEFT == CHANNELS_LAST;
-constexpr int LINES = COLUMNS_TOUCH ? 16 : PATCH, RUN = COLUMNS_TOUCH ? PATCH : 16;
+constexpr int LINES = COLUMNS_TOUCH ? 16 : PATCH, RUN = COLUMNS_TOUCH ? PATCH * WOVEN : 16;
+
+// The terms of a warp's channels, fetched before the products so that the epilogue need not wait.
+struct WarpTerms {
+  static constexpr int COUNT = POINTS_LEFT ? WIDTH : 16 * REPEATS;
+  static constexpr bool HAS_SCALES = Fused::SCALE == CHANNEL || Fused::SIDE_SCALE == CHANNEL;
+
+  float2 numbers[(Fused::HAS_BIAS || HAS_SCALES ? COUNT / 2 : 1) * (HAS_SCALES ? 3 : 1)];
+
+  INLINE void fetch(const Epilogue& epilogue, int first_channel, int channels) {
+    if constexpr (!Fused::HAS_BIAS && !HAS_SCALES) return;
+    float* kept = reinterpret_cast<float*>(numbers);
+#pragma unroll
+    for (int first = 0; first < COUNT; first += 32) {
+      const int index = first + threadIdx.x % 32;
+      const int channel = first_channel + (POINTS_LEFT ? index : index / 16 * 64 + index % 16);
+      const Terms terms = epilogue.terms(channel, channel < channels);
+      if (index >= COUNT) break;
+      kept[index] = terms.bias;
+      if constexpr (HAS_SCALES) kept[COUNT + index] = terms.scale, kept[2 * COUNT + index] = terms.side_scale;
+    }
+  }
+
+  INLINE Terms of(const Epilogue& epilogue, int even_index, bool is_odd) const {
+    const auto kept = [&](int kind) {
+      const float2 pair = numbers[(kind * COUNT + even_index) / 2];
+      return is_odd ? pair.y : pair.x;
+    };
+    if constexpr (HAS_SCALES) return {kept(0), kept(1), kept(2)};
+    return {Fused::HAS_BIAS ? kept(0) : 0.0f, epilogue.scale.of<Fused::SCALE>(0, false),
+            epilogue.side_scale.of<Fused::SIDE_SCALE>(0, false)};
+  }
+};
 
 struct Patch {
   char* staged;
   int first_row, first_column;  // As points and channels, in the order of the product.
   int columns;
+  int first_term;
 
   INLINE char* address(int row, int column) const {
     return staged + (COLUMNS_TOUCH ? row * LINE_BYTES + column * ELEMENT_BYTES
                                    : column * LINE_BYTES + row * ELEMENT_BYTES);
   }
 
-  INLINE int point(int row, int column) const {
-    return POINTS_LEFT ? first_row + row : first_column + column;
-  }
-
-  INLINE int channel(int row, int column) const {
-    return POINTS_LEFT ? first_column + column : first_row + row;
-  }
-
   // Lane 4g + t has columns 2t and 2t + 1 of every 8, in rows g and g + 8.
-  INLINE void stage(const float* sums, const Element* bias, int channels) const {
+  INLINE void stage(const Sum* sums, int phase, const Epilogue& epilogue, const WarpTerms& kept) const {
+    constexpr int TOGETHER = COLUMNS_TOUCH && WOVEN == 1 ? 2 : 1;
     const int lane = threadIdx.x % 32;
+    Terms terms[2];
+    if constexpr (!POINTS_LEFT) {
 #pragma unroll
-    for (int pair = 0; pair < PATCH / 4; ++pair) {
-      if (pair / 2 * 8 >= columns) break;
-      const int row = pair % 2 * 8 + lane / 4, column = pair / 2 * 8 + lane % 4 * 2;
-      float values[2];
+      for (int i = 0; i < 2; ++i) terms[i] = kept.of(epilogue, first_term + 8 * i + lane / 8 * 2, lane / 4 % 2);
+    }
 #pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const int k = channel(row, column + i);
-        values[i] = sums[2 * pair + i];
-        if constexpr (HAS_BIAS) values[i] += load_float(bias + k, k < channels);
-        if constexpr (!COLUMNS_TOUCH) Vector<1>::of(values + i).store(address(row, column + i));
+    for (int octet = 0; octet < PATCH / 8; ++octet) {
+      if (8 * octet >= columns) break;
+      const int column = 8 * octet + lane % 4 * 2;
+      if constexpr (POINTS_LEFT) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) terms[i] = kept.of(epilogue, first_term + column, i);
       }
-      if constexpr (COLUMNS_TOUCH) Vector<2>::of(values).store(address(row, column));
+#pragma unroll
+      for (int first = 0; first < 4; first += TOGETHER) {
+        char* place = address(first / 2 * 8 + lane / 4, (column + first % 2) * WOVEN + phase % WOVEN);
+        Vector<TOGETHER> side = {};
+        if constexpr (HAS_SIDE) load_shared<Vector<TOGETHER>::BYTES>(side.words, place);
+        float values[TOGETHER];
+#pragma unroll
+        for (int i = first; i < first + TOGETHER; ++i) {
+          values[i - first] = terms[POINTS_LEFT ? i % 2 : i / 2](sums[4 * octet + i], side[i - first]);
+        }
+        Vector<TOGETHER>::of(values).store(place);
+      }
     }
   }
 
@@ -78,10 +120,20 @@ struct Patch {
       int line = first + threadIdx.x % 32, offset;
       const int along = split_off<ALONG>(line) * VECTOR;
       const int row = COLUMNS_TOUCH ? line : along, column = COLUMNS_TOUCH ? along : line;
-      if (column >= columns || (COUNT % 32 && line >= LINES)) continue;
-      const bool exists = result.locate(offset, point(row, column), channel(row, column), phase);
+      if (column >= columns * WOVEN || (COUNT % 32 && line >= LINES)) continue;
+      const int left = first_row + row, right = first_column * WOVEN + column;
+      const bool exists = result.locate(offset, POINTS_LEFT ? left : right, POINTS_LEFT ? right : left, phase);
       visit(address(row, column), offset, exists);
     }
+  }
+
+  // Complete after finish_copies() and __syncwarp().
+  INLINE void fetch_side(const Result& result, const Element* side) const {
+    for_each_vector(result, 0, [&](char* to, int offset, bool exists) {
+      constexpr int BYTES = Vector<VECTOR>::BYTES;
+      if constexpr (BYTES >= 4) start_copy<BYTES>(to, exists ? side + offset : side, exists);
+      else Vector<VECTOR>::load(side + offset, exists).store(to);
+    });
   }
 
   INLINE void store(const Result& result, int phase) const {

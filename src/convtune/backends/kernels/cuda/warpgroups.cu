@@ -1,6 +1,6 @@
 // Forward and backward-input on Hopper's warpgroup products, for layers of one group.
 //
-//   result[point, k] = bias[k] + sum over tap, c of source[joined(point, tap), c] * w[k, tap, c]
+//   result[point, k] = epilogue(sum over tap, c of source[joined(point, tap), c] * w[k, tap, c])
 //
 // Layout: the source and the filter have channels innermost; the result has either layout. One
 // thread has the copy engine fill a ring of STAGES, each with ROW_BYTES of channels for one step's
@@ -22,7 +22,7 @@ struct Walk {
 
 struct Arguments {
   Result result;
-  const Element* bias;
+  Epilogue epilogue;
   Walk walks[RANK];
   Divisor slabs;
   int tiles, blocks, passes;
@@ -34,10 +34,13 @@ constexpr int POINTS = POINTS_LEFT ? LEFT : WIDTH, FILTERS = POINTS_LEFT ? WIDTH
 constexpr int STAGE_BYTES = POINT_BYTES + SHIFTS * FILTER_BYTES;
 constexpr int COPIED_BYTES = (POINTS + (SHIFTS - 1) * SHIFT_ROWS + SHIFTS * FILTERS) * ROW_BYTES;
 constexpr int PATCH_BYTES = LINES * LINE_BYTES;
+constexpr int PATCHES_ACROSS = (WIDTH + PATCH - 1) / PATCH;
+constexpr bool KEEPS_PATCHES = HAS_SIDE || WOVEN > 1;  // Otherwise they take turns in one buffer.
 
 struct Shared {
   char stages[STAGES][STAGE_BYTES];
-  char patches[4 * WARPGROUPS][PATCH_BYTES];
+  char patches[4 * WARPGROUPS][KEEPS_PATCHES ? REPEATS * PATCHES_ACROSS : 1][PATCH_BYTES];
+  WarpTerms terms[4 * WARPGROUPS];
   Barrier filled[STAGES], emptied[STAGES];
 };
 
@@ -86,7 +89,7 @@ INLINE void fill_stages(Shared& shared, const Arguments& args, const TensorMap& 
   }
 }
 
-using Sums = float[REPEATS][WIDTH / 2];
+using Sums = Sum[REPEATS][WIDTH / 2];
 
 INLINE void multiply_stages(Sums& sums, Shared& shared, Ring& ring, int warpgroup, int count) {
   const auto release = [&](int stage) {
@@ -135,23 +138,34 @@ INLINE void compute_tiles(Shared& shared, const Arguments& args, int warp) {
     first_point *= POINTS;
     const int first_row = (POINTS_LEFT ? first_point : first_filter) + warp / 4 * 64 * REPEATS + warp % 4 * 16;
     const int first_column = POINTS_LEFT ? first_filter : first_point;
+    const auto for_each_patch = [&](auto visit) {
+#pragma unroll
+      for (int index = 0; index < REPEATS * PATCHES_ACROSS; ++index) {
+        const int r = index / PATCHES_ACROSS, column = index % PATCHES_ACROSS * PATCH;
+        const Patch patch{shared.patches[warp][KEEPS_PATCHES ? index : 0], first_row + 64 * r,
+                          first_column + column, min(PATCH, WIDTH - column), POINTS_LEFT ? column : 16 * r};
+        visit(patch, r, column / 2);
+      }
+    };
+    if constexpr (HAS_SIDE) {
+      for_each_patch([&](const Patch& patch, int, int) { patch.fetch_side(args.result, args.epilogue.side); });
+    }
+    shared.terms[warp].fetch(args.epilogue, POINTS_LEFT ? first_column : first_row, args.result.channels);
+
 #pragma unroll 1
     for (int phase = 0; phase < PHASES; ++phase) {
       Sums sums;
       const int steps = PHASES > 1 ? PHASE_START[phase + 1] - PHASE_START[phase] : STEPS;
       multiply_stages(sums, shared, ring, warp / 4, steps * args.passes);
-#pragma unroll
-      for (int r = 0; r < REPEATS; ++r) {
-#pragma unroll
-        for (int column = 0; column < WIDTH; column += PATCH) {
-          const Patch patch{shared.patches[warp], first_row + 64 * r, first_column + column,
-                            min(PATCH, WIDTH - column)};
-          patch.stage(sums[r] + column / 2, args.bias, args.result.channels);
-          __syncwarp();
-          patch.store(args.result, phase);
-          __syncwarp();
-        }
-      }
+      if constexpr (HAS_SIDE) finish_copies();
+      __syncwarp();
+      for_each_patch([&](const Patch& patch, int r, int first_sum) {
+        patch.stage(sums[r] + first_sum, phase, args.epilogue, shared.terms[warp]);
+        if (phase % WOVEN < WOVEN - 1) return;
+        __syncwarp();
+        patch.store(args.result, phase);
+        __syncwarp();
+      });
     }
   }
 }
