@@ -10,6 +10,7 @@ from convtune.backends.cudnn.library import checked, library
 
 
 class Kind(enum.IntEnum):
+    POINTWISE = 0
     CONVOLUTION = 1
     ENGINE = 2
     ENGINE_CONFIG = 3
@@ -20,6 +21,7 @@ class Kind(enum.IntEnum):
     FORWARD = 10
     BACKWARD_FILTER = 11
     BACKWARD_DATA = 12
+    STEP = 13  # A pointwise operation.
     GRAPH = 15
     VARIANT_PACK = 16
     TENSOR = 17
@@ -28,6 +30,7 @@ class Kind(enum.IntEnum):
 class Type(enum.IntEnum):
     HANDLE = 0
     DATA_TYPE = 1
+    BOOLEAN = 2
     INT64 = 3
     FLOAT = 4
     DOUBLE = 5
@@ -35,13 +38,16 @@ class Type(enum.IntEnum):
     CONVOLUTION_MODE = 7
     HEURISTIC_MODE = 8
     KNOB_TYPE = 9
+    NAN_PROPAGATION = 10
     NUMERICAL_NOTE = 11
+    POINTWISE_MODE = 14
     DESCRIPTOR = 15
     BEHAVIOR_NOTE = 19
 
 
 _C_TYPES: Mapping[Type, Any] = {
     Type.HANDLE: ctypes.c_void_p,
+    Type.BOOLEAN: ctypes.c_bool,
     Type.INT64: ctypes.c_int64,
     Type.FLOAT: ctypes.c_float,
     Type.DOUBLE: ctypes.c_double,
@@ -55,6 +61,11 @@ class Attribute(NamedTuple):
     type: Type
 
 
+POINTWISE_MODE = Attribute(0, Type.POINTWISE_MODE)
+POINTWISE_MATH = Attribute(1, Type.DATA_TYPE)
+POINTWISE_NAN = Attribute(2, Type.NAN_PROPAGATION)
+POINTWISE_LOWER_SLOPE = Attribute(5, Type.DOUBLE)
+POINTWISE_SWISH_BETA = Attribute(8, Type.DOUBLE)
 CONVOLUTION_COMPUTE_TYPE = Attribute(100, Type.DATA_TYPE)
 CONVOLUTION_MODE = Attribute(101, Type.CONVOLUTION_MODE)
 CONVOLUTION_DILATIONS = Attribute(102, Type.INT64)
@@ -72,6 +83,11 @@ PLAN_CONFIG = Attribute(401, Type.DESCRIPTOR)
 PLAN_WORKSPACE = Attribute(402, Type.INT64)
 CHOICE_KNOB = Attribute(600, Type.KNOB_TYPE)
 CHOICE_VALUE = Attribute(601, Type.INT64)
+STEP_POINTWISE = Attribute(750, Type.DESCRIPTOR)
+STEP_X = Attribute(751, Type.DESCRIPTOR)
+STEP_OPERAND = Attribute(752, Type.DESCRIPTOR)
+STEP_Y = Attribute(753, Type.DESCRIPTOR)
+STEP_X_FACTOR, STEP_OPERAND_FACTOR = 754, 755  # Their type follows the problem's.
 GRAPH_HANDLE = Attribute(800, Type.HANDLE)
 GRAPH_OPERATIONS = Attribute(801, Type.DESCRIPTOR)
 TENSOR_ALIGNMENT = Attribute(900, Type.INT64)
@@ -79,6 +95,8 @@ TENSOR_DATA_TYPE = Attribute(901, Type.DATA_TYPE)
 TENSOR_SIZES = Attribute(902, Type.INT64)
 TENSOR_STRIDES = Attribute(903, Type.INT64)
 TENSOR_ID = Attribute(906, Type.INT64)
+TENSOR_IS_VIRTUAL = Attribute(907, Type.BOOLEAN)
+TENSOR_IS_BY_VALUE = Attribute(908, Type.BOOLEAN)
 PACK_IDS = Attribute(1000, Type.INT64)
 PACK_ADDRESSES = Attribute(1001, Type.POINTER)
 PACK_WORKSPACE = Attribute(1003, Type.POINTER)

@@ -13,7 +13,9 @@ import torch
 
 from convtune.backends.base import Algorithm, Declined, Limits, Plan
 from convtune.backends.cudnn import descriptors, library
+from convtune.backends.cudnn.addresses import AligningPlan
 from convtune.backends.cudnn.graph import Choice, Engine, Graph, Heuristic, Note
+from convtune.backends.cudnn.operations import has_precompiled_pattern
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Config
 from convtune.errors import LibraryError
@@ -23,17 +25,19 @@ from convtune.problem import Problem
 
 _NONFUSED_WINOGRAD = {Note.WINOGRAD_TILE_4, Note.WINOGRAD_TILE_6, Note.WINOGRAD_TILE_13}
 _REFINED_ENGINES = 2
+_COMPILED_IF_FUSED = {"quick": 3, "normal": 3, "thorough": 16}
 
 
 class Engines(Algorithm):
     """Precompiled engines from the heuristic lists."""
 
     name = "cudnn"
+    fuses = True
     _lists: ClassVar[tuple[Heuristic, ...]] = (Heuristic.A, Heuristic.B)
     _safe_choices = 3
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
-        if declined := library.unavailable(problem):
+        if declined := library.unavailable(problem) or self._cannot_fuse(problem):
             return declined
         try:
             with torch.cuda.device(problem.device):
@@ -49,12 +53,11 @@ class Engines(Algorithm):
             return Declined(f"cuDNN does not take this problem: {error}")
         if library.too_slow_to_try(problem):  # The general engines are at the lists' ends.
             allowed = allowed[: self._safe_choices]
-        return [_as_config(choice) for choice in allowed] or Declined(
-            "cuDNN suggests no such engine"
-        )
+        reason = f"cuDNN suggests no such engine: {graph.complaint}".removesuffix(": ")
+        return [_as_config(choice) for choice in allowed] or Declined(reason)
 
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
-        if declined := library.unavailable(problem):
+        if declined := library.unavailable(problem) or self._cannot_fuse(problem):
             return declined
         if (choice := _as_choice(config)) is None:
             return Declined(f"a configuration is an engine and its knobs, got {dict(config)}")
@@ -64,9 +67,11 @@ class Engines(Algorithm):
                 if objection := self._objection(graph.engine(choice.engine), problem, limits):
                     return Declined(objection)
                 plan = graph.plan(choice)
+                workspace = plan.number(descriptors.PLAN_WORKSPACE)
         except LibraryError as error:
             return Declined(f"cuDNN has no such plan: {error}")
-        workspace = plan.number(descriptors.PLAN_WORKSPACE)
+        if problem.is_fused:
+            return AligningPlan(problem, graph.calls(plan), workspace, owns=plan)
         return ProgramPlan(problem, graph.calls(plan), workspace, owns=plan)
 
     def refine(
@@ -81,10 +86,19 @@ class Engines(Algorithm):
             turned = [_neighbours(c, graph) for c in list(leaders.values())[:_REFINED_ENGINES]]
             return [_as_config(c) for rank in itertools.zip_longest(*turned) for c in rank if c]
 
+    def _cannot_fuse(self, problem: Problem) -> Declined | None:
+        if self.compiles or has_precompiled_pattern(problem):
+            return None
+        return Declined(
+            "precompiled engines fuse only a side input, a bias and ReLU, without scales; "
+            f"got {problem.epilogue}"
+        )
+
     def _objection(self, engine: Engine, problem: Problem, limits: Limits) -> str | None:
         strict_float32 = problem.dtype == torch.float32 and not problem.tf32
         rules = {
             "belongs to another cuDNN algorithm": engine.compiles != self.compiles,
+            "needs its int8 operands reordered": engine.wants_reordering,
             "rounds its inputs to a narrower type": Note.DOWN_CONVERTS_INPUTS in engine.notes,
             "uses TF32, which is off": strict_float32 and Note.TENSOR_CORE in engine.notes,
             "is not deterministic": limits.deterministic and Note.NONDETERMINISTIC in engine.notes,
@@ -115,6 +129,19 @@ class CompiledEngines(Engines):
     compiles = True
     _lists = (Heuristic.A, Heuristic.B, Heuristic.FALLBACK)
 
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        configs = super().configs(problem, limits)
+        if isinstance(configs, Declined) or not problem.is_fused:
+            return configs
+        return configs[: _COMPILED_IF_FUSED[limits.effort]]
+
+    def refine(
+        self, problem: Problem, ranked: Sequence[Config], limits: Limits
+    ) -> Sequence[Config]:
+        if problem.is_fused and limits.effort != "thorough":
+            return ()
+        return super().refine(problem, ranked, limits)
+
     def fastest_possible(self, problem: Problem) -> float:
         """Each takes a second to compile, so only kinds of problem where they can win get them."""
         is_depthwise = problem.weight[1] == 1 and problem.groups > 1
@@ -123,8 +150,13 @@ class CompiledEngines(Engines):
             "channels_last",
             1,
         ) and problem.dtype.itemsize == 2
+        hardware = hardware_of(problem.device)
+        if problem.channels_innermost and not has_precompiled_pattern(problem):
+            # Here they are cuDNN's only engines. On a tiny problem they start up too slowly.
+            floors = 1.5 if problem.groups == 1 else 5
+            return floors * hardware.floor(problem) + 2 * hardware.launch_seconds
         floors = 1.5 if is_dense_gradient else 5 if is_depthwise else 40
-        return floors * hardware_of(problem.device).floor(problem)
+        return floors * hardware.floor(problem)
 
 
 def _graph(problem: Problem) -> Graph:

@@ -5,28 +5,18 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
-
 from convtune.backends.cudnn import descriptors as d
 from convtune.backends.cudnn import library as cudnn
-from convtune.backends.cudnn.descriptors import Attribute, Descriptor, Kind, Type
+from convtune.backends.cudnn.descriptors import Attribute, Descriptor, Kind
+from convtune.backends.cudnn.operations import Operations
 from convtune.errors import LibraryError
 from convtune.launch.program import Argument, Call, Pointer, Result, Slot
-from convtune.layouts import MAX_ALIGNMENT
-from convtune.problem import Problem, Shape
+from convtune.problem import Problem
 
-_OPERAND_SLOTS = (Slot.A, Slot.B, Slot.OUT)  # Their numbers double as the tensors' ids.
 _MOST_KNOBS = 24
 _MOST_NOTES = 32
 _RUNTIME_COMPILATION = 0
-
-# The descriptor's kind, its first attribute (alpha; beta and the convolution follow), and the
-# attributes of a, b and out.
-_OPERATIONS = {
-    "forward": (Kind.FORWARD, 700, (704, 703, 705)),
-    "backward_input": (Kind.BACKWARD_DATA, 706, (711, 709, 710)),
-    "backward_filter": (Kind.BACKWARD_FILTER, 712, (716, 717, 715)),
-}
+_WANTS_REORDERED_OPERANDS = {1, 2}
 
 
 class Heuristic(enum.IntEnum):
@@ -55,6 +45,7 @@ class Engine:
     descriptor: Descriptor
     notes: frozenset[int]
     compiles: bool
+    wants_reordering: bool
 
     @functools.cached_property
     def knobs(self) -> Mapping[int, range]:
@@ -73,8 +64,11 @@ class Graph:
     def __init__(self, problem: Problem) -> None:
         self._device = problem.device
         self._handle = cudnn.handle(problem.device)
-        attributes = {d.GRAPH_HANDLE: self._handle, d.GRAPH_OPERATIONS: operation_of(problem)}
+        operations = Operations(problem)
+        self._addresses = operations.addresses
+        attributes = {d.GRAPH_HANDLE: self._handle, d.GRAPH_OPERATIONS: operations.descriptors}
         self._graph = Descriptor(Kind.GRAPH, attributes)
+        self.complaint = ""  # The last failure of the heuristics.
         self._engines: dict[int, Engine] = {}
         self._suggestions: dict[Heuristic, list[Choice]] = {}
 
@@ -83,7 +77,10 @@ class Graph:
             engine = Descriptor(Kind.ENGINE, {d.ENGINE_GRAPH: self._graph, d.ENGINE_INDEX: index})
             notes = frozenset(engine.numbers(d.ENGINE_NUMERICAL_NOTES, _MOST_NOTES))
             behavior = engine.numbers(d.ENGINE_BEHAVIOR_NOTES, _MOST_NOTES)
-            self._engines[index] = Engine(engine, notes, _RUNTIME_COMPILATION in behavior)
+            reordering = not _WANTS_REORDERED_OPERANDS.isdisjoint(behavior)
+            self._engines[index] = Engine(
+                engine, notes, _RUNTIME_COMPILATION in behavior, reordering
+            )
         return self._engines[index]
 
     def suggestions(self, mode: Heuristic) -> list[Choice]:
@@ -94,8 +91,8 @@ class Graph:
                 heuristics = Descriptor(Kind.HEURISTICS, attributes)
                 count = heuristics.count(d.HEURISTICS_RESULTS)
                 configs = heuristics.children(d.HEURISTICS_RESULTS, Kind.ENGINE_CONFIG, count)
-            except LibraryError:
-                configs = []
+            except LibraryError as error:
+                self.complaint, configs = str(error), []
             blanks = [Descriptor(Kind.KNOB_CHOICE) for _ in range(_MOST_KNOBS)]
             self._suggestions[mode] = [_read_choice(config, blanks) for config in configs]
         return self._suggestions[mode]
@@ -122,47 +119,13 @@ class Graph:
         return [
             cudnn.set_stream_call(self._device),
             Call(library.cudnnBackendCreateDescriptor, [int(Kind.VARIANT_PACK), created]),
-            put(d.PACK_IDS, [int(slot) for slot in _OPERAND_SLOTS]),
-            put(d.PACK_ADDRESSES, [*_OPERAND_SLOTS]),
+            put(d.PACK_IDS, [*self._addresses]),
+            put(d.PACK_ADDRESSES, [*self._addresses.values()]),
             put(d.PACK_WORKSPACE, [Slot.WORKSPACE]),
             Call(library.cudnnBackendFinalize, [pack]),
             Call(library.cudnnBackendExecute, [self._handle, plan.pointer.value or 0, pack]),
             Call(library.cudnnBackendDestroyDescriptor, [pack]),
         ]
-
-
-def operation_of(problem: Problem) -> Descriptor:
-    """Groups need no attribute: cuDNN infers them from the channel counts."""
-    kind, alpha, operand_attributes = _OPERATIONS[problem.direction]
-    scalar = Type.DOUBLE if problem.dtype == torch.float64 else Type.FLOAT
-    convolution = {
-        d.CONVOLUTION_COMPUTE_TYPE: cudnn.compute_type(problem),
-        d.CONVOLUTION_MODE: cudnn.CROSS_CORRELATION,
-        d.CONVOLUTION_RANK: problem.rank,
-        d.CONVOLUTION_LOW_PADDING: [low for low, _ in problem.padding],
-        d.CONVOLUTION_HIGH_PADDING: [high for _, high in problem.padding],
-        d.CONVOLUTION_DILATIONS: problem.dilation,
-        d.CONVOLUTION_STRIDES: problem.stride,
-    }
-    attributes: dict[Attribute, object] = {
-        Attribute(alpha, scalar): 1.0,
-        Attribute(alpha + 1, scalar): 0.0,
-        Attribute(alpha + 2, Type.DESCRIPTOR): Descriptor(Kind.CONVOLUTION, convolution),
-    }
-    for number, slot, shape in zip(operand_attributes, _OPERAND_SLOTS, problem.shapes, strict=True):
-        attributes[Attribute(number, Type.DESCRIPTOR)] = _tensor(problem, slot, shape)
-    return Descriptor(kind, attributes)
-
-
-def _tensor(problem: Problem, slot: Slot, shape: Shape) -> Descriptor:
-    attributes = {
-        d.TENSOR_DATA_TYPE: cudnn.DATA_TYPES[problem.dtype],
-        d.TENSOR_SIZES: shape,
-        d.TENSOR_STRIDES: cudnn.strides_of(problem, shape),
-        d.TENSOR_ID: int(slot),
-        d.TENSOR_ALIGNMENT: MAX_ALIGNMENT,
-    }
-    return Descriptor(Kind.TENSOR, attributes)
 
 
 def _read_choice(config: Descriptor, blanks: list[Descriptor]) -> Choice:

@@ -18,10 +18,18 @@ from convtune.layouts import MAX_ALIGNMENT, dense_strides
 from convtune.problem import Problem, Shape
 
 CROSS_CORRELATION = 1
-DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 9}
+DATA_TYPES = {
+    torch.float32: 0,
+    torch.float64: 1,
+    torch.float16: 2,
+    torch.int8: 3,
+    torch.int32: 4,
+    torch.bfloat16: 9,
+}
 
 _MAJOR_VERSION = 9
 _MOST_TAPS_FOR_GENERAL_KERNELS = 256
+_LONGEST_REASON = 240
 _handle_lock = threading.Lock()
 _handles: dict[int, int] = {}
 
@@ -34,7 +42,15 @@ def checked(name: str, *arguments: Any) -> None:
     if status := getattr(library(), name)(*arguments):
         describe = library().cudnnGetErrorString
         describe.restype = ctypes.c_char_p
-        raise LibraryError(describe(status).decode())
+        raise LibraryError(f"{describe(status).decode()} {_last_reason()}".rstrip())
+
+
+def _last_reason() -> str:
+    """In brackets and on one line, if cuDNN has left one on this thread."""
+    text = ctypes.create_string_buffer(_LONGEST_REASON)
+    library().cudnnGetLastErrorString(text, ctypes.c_size_t(len(text) - 1))
+    words = text.value.decode(errors="replace").split()
+    return f"({' '.join(words)})" if words else ""
 
 
 @functools.cache
@@ -91,8 +107,13 @@ def too_slow_to_try(problem: Problem) -> Declined | None:
     return None
 
 
+def sum_dtype(problem: Problem) -> torch.dtype:
+    is_int8 = problem.dtype == torch.int8
+    return torch.int32 if is_int8 else torch.promote_types(problem.dtype, torch.float32)
+
+
 def compute_type(problem: Problem) -> int:
-    return DATA_TYPES[torch.promote_types(problem.dtype, torch.float32)]
+    return DATA_TYPES[sum_dtype(problem)]
 
 
 def is_channels_last(problem: Problem) -> bool:
