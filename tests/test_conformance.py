@@ -15,8 +15,9 @@ from convtune.tuning.case import Case
 PROBLEMS = 90
 CONFIGS_A_PROBLEM = 4
 
-# cuDNN 9 names DIRECT but never runs it, and runs WINOGRAD only on some GPUs.
-MAY_DECLINE_EVERYTHING = {"DIRECT", "WINOGRAD"}
+# cuDNN 9 names DIRECT but never runs it, and runs WINOGRAD only on some GPUs. These problems are
+# plain: test_epilogue.py has those for unfused.
+MAY_DECLINE_EVERYTHING = {"DIRECT", "WINOGRAD", "unfused"}
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from convtune.backends.forms.as_forward import AsForward
 from convtune.backends.forms.channels import ChannelsLast, MergedGroups, PaddedChannels
 from convtune.backends.forms.space import FoldedTaps, SpaceToBatch, SpaceToDepth
 from convtune.backends.forms.split import Split
+from convtune.backends.forms.unfused import Unfused
 from convtune.backends.kernels.banded import Banded
 from convtune.backends.kernels.dense import ImplicitGemm, Thin
 from convtune.backends.kernels.depthwise import Depthwise
@@ -39,6 +40,7 @@ BUILT_IN: tuple[Algorithm, ...] = (
     MergedGroups(),
     SpaceToBatch(),
     Split(),
+    Unfused(),
     FallbackEngines(),
     *map(classic.Classic, classic.NAMES),
     CompiledEngines(),

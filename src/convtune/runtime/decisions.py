@@ -14,6 +14,7 @@ import torch
 from convtune import notices, torch_flags
 from convtune.backends import registry
 from convtune.backends.base import Algorithm, Declined, Limits, Plan, Solved
+from convtune.backends.forms.unfused import plain_problem
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Decision, Failure, Trial
 from convtune.errors import ConvtuneError, NotTuned
@@ -26,7 +27,7 @@ from convtune.settings import EFFORTS, Effort, Settings
 from convtune.store.folder import Store
 from convtune.store.key import Key
 from convtune.tuning.case import Case
-from convtune.tuning.search import search, trial_mode
+from convtune.tuning.search import best_of, search, trial_mode
 from convtune.tuning.timing import timer_for
 from convtune.tuning.trial import Candidate, Rig, prepare
 
@@ -107,7 +108,7 @@ def limits_of(settings: Settings) -> Limits:
         winograd_nonfused=settings.winograd_nonfused,
         effort=settings.effort,
         kernel_dir=settings.cache_dir / "kernels",
-        solve=functools.partial(_solve_inner, settings, True),
+        solve=functools.partial(_solve_inner, settings),
     )
 
 
@@ -120,8 +121,6 @@ def find_or_tune(problem: Problem, settings: Settings) -> Decision:
         with progress.notice_if_slow(problem, settings):
             decision = _tune(problem, settings, limits)
         state.count(tuned=1, trials=len(decision.trials), seconds=decision.tuning_seconds)
-        if settings.log is not None:
-            log_tuning(settings.log, Key.of(problem, limits, _field(limits)), decision)
         return decision
 
 
@@ -133,7 +132,7 @@ def rebuild(problem: Problem, trial: Trial, settings: Settings, limits: Limits) 
     key = (problem, trial.chain, limits)
     if key in _plans:
         return Candidate(trial, _plans[key])
-    looking_up = replace(limits, solve=functools.partial(_solve_inner, settings, False))
+    looking_up = replace(limits, solve=functools.partial(_recall_inner, settings, trial.inner))
     with trial_mode(problem):
         candidate = prepare(algorithm, problem, trial.config, looking_up)
     if candidate.plan is not None and candidate.trial.inner != trial.inner:
@@ -143,25 +142,59 @@ def rebuild(problem: Problem, trial: Trial, settings: Settings, limits: Limits) 
     return candidate
 
 
-def _solve_inner(
-    settings: Settings, may_tune: bool, problem: Problem, limits: Limits
-) -> Solved | Declined:
+def _solve_inner(settings: Settings, problem: Problem, limits: Limits) -> Solved | Declined:
     """An inner problem is tuned and stored like any other, but counts as part of its outer one."""
+    stored_under = _key_limits(settings, limits)
     with measuring(problem, settings):
-        decision = _find(problem, settings, limits)
-        if decision is None and not may_tune:
+        decision = _find(problem, settings, stored_under, limits.effort)
+        return _inner_plan(decision or _tune(problem, settings, stored_under), settings, limits)
+
+
+def _recall_inner(
+    settings: Settings, chain: str | None, problem: Problem, limits: Limits
+) -> Solved | Declined:
+    """Prefers the chain that the outer plan was checked with, even if a later tuning beat it."""
+    with measuring(problem, settings):
+        if (decision := _find(problem, settings, _key_limits(settings, limits))) is None:
             return Declined(f"its inner problem, {problem}, has no decision")
-        decision = decision or _tune(problem, settings, limits)
-        # Around a list of C calls a form needs no Python, which is worth a few percent.
-        near = [t for t in decision.trials if t.cost <= _NEARLY_AS_GOOD * decision.best.cost]
-        usable: Solved | None = None
-        for trial in [decision.best, *sorted(near, key=lambda trial: trial.cost)]:
-            if plan := rebuild(problem, trial, settings, limits).plan:
-                solved = Solved(plan, trial.chain, trial.workspace_bytes)
-                if isinstance(plan, ProgramPlan):
-                    return solved
-                usable = usable or solved
+        for trial in decision.trials:
+            if (
+                trial.ok
+                and trial.chain == chain
+                and (solved := _solved(decision, trial, settings, limits))
+            ):
+                return solved
+        return _inner_plan(decision, settings, limits)
+
+
+def _key_limits(settings: Settings, limits: Limits) -> Limits:
+    """Outside any form, one decision serves the user's own calls and every tighter limit too."""
+    return limits if limits.nesting else replace(limits, workspace_bytes=settings.workspace_limit)
+
+
+def _inner_plan(decision: Decision, settings: Settings, limits: Limits) -> Solved | Declined:
+    problem, most = decision.problem, limits.workspace_bytes
+    fitting = [trial for trial in decision.trials if trial.workspace_bytes <= most]
+    if (best := best_of(fitting)) is None:
+        return Declined(f"nothing runs its inner problem, {problem}, in {most} bytes of workspace")
+    # Around a list of C calls a form needs no Python, which is worth a few percent.
+    near = [trial for trial in fitting if trial.cost <= _NEARLY_AS_GOOD * best.cost]
+    usable: Solved | None = None
+    for trial in [best, *sorted(near, key=lambda trial: trial.cost)]:
+        if solved := _solved(decision, trial, settings, limits):
+            if isinstance(solved.plan, ProgramPlan):
+                return solved
+            usable = usable or solved
     return usable or Declined(f"the winner for its inner problem, {problem}, no longer works")
+
+
+def _solved(decision: Decision, trial: Trial, settings: Settings, limits: Limits) -> Solved | None:
+    # Of a user's functions, only a winner has been checked again since it was stored.
+    if trial != decision.best and all(each.name != trial.algorithm for each in registry.BUILT_IN):
+        return None
+    made_under = replace(_key_limits(settings, limits), effort=decision.effort)
+    plan = rebuild(decision.problem, trial, settings, made_under).plan
+    return None if plan is None else Solved(plan, trial.chain, trial.workspace_bytes)
 
 
 def _field(limits: Limits) -> tuple[Algorithm, ...]:
@@ -174,7 +207,19 @@ def _tune(problem: Problem, settings: Settings, limits: Limits) -> Decision:
     key = Key.of(problem, limits, _field(limits))
     _known[settings.cache_dir, key.path, problem.device] = decision
     Store(settings.cache_dir).save(key, decision)
+    if not limits.nesting:
+        _forget_those_around(problem)
+        if settings.log is not None:
+            log_tuning(settings.log, key, decision)
     return decision
+
+
+def _forget_those_around(plain: Problem) -> None:
+    """Fused decisions that rest on its earlier one must be vetted again."""
+    for place, decision in list(_known.items()):
+        rests_on_it = decision.problem.is_fused and decision.best.inner is not None
+        if rests_on_it and plain_problem(decision.problem) == plain:
+            _known.pop(place, None)
 
 
 def _find(

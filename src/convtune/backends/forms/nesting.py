@@ -7,9 +7,13 @@ from convtune.backends.pytorch import PyTorch
 from convtune.problem import Problem
 
 
+def effort_objection(limits: Limits) -> Declined | None:
+    return Declined("forms are not tried at quick effort") if limits.effort == "quick" else None
+
+
 def nesting_objection(limits: Limits, deepest: int) -> Declined | None:
-    if limits.effort == "quick":
-        return Declined("forms are not tried at quick effort")
+    if declined := effort_objection(limits):
+        return declined
     if limits.nesting > deepest:
         return Declined(f"may lie inside at most {deepest} other forms, got {limits.nesting}")
     return None
@@ -18,7 +22,7 @@ def nesting_objection(limits: Limits, deepest: int) -> Declined | None:
 def inner_plan(
     problem: Problem, limits: Limits, own_bytes: int, own_kernels: bool
 ) -> Solved | Declined:
-    """The winner within the workspace that is left. With no tuner at hand, PyTorch's choice."""
+    """The winner within the workspace that is left."""
     if own_bytes > limits.workspace_bytes:
         return Declined(
             f"needs {own_bytes} bytes of workspace for its copies, "
@@ -30,7 +34,12 @@ def inner_plan(
         nesting=limits.nesting + 1,
         own_kernels=own_kernels,
     )
+    return winner_for(problem, left)
+
+
+def winner_for(problem: Problem, limits: Limits) -> Solved | Declined:
+    """With no tuner at hand, PyTorch's choice."""
     if limits.solve is not None:
-        return limits.solve(problem, left)
-    plan = PyTorch().prepare(problem, {}, left)
+        return limits.solve(problem, limits)
+    plan = PyTorch().prepare(problem, {}, limits)
     return plan if isinstance(plan, Declined) else Solved(plan, PyTorch.name)

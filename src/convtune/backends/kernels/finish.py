@@ -1,0 +1,55 @@
+"""The launch of cuda/finish.cu, which applies a problem's epilogue to its bare convolution."""
+
+import math
+
+from convtune.arithmetic import ceil_div, round_up
+from convtune.backends.kernels import epilogue
+from convtune.backends.kernels.launches import Launch, divisor
+from convtune.hardware import Hardware
+from convtune.launch.program import Slot
+from convtune.layouts import MAX_ALIGNMENT
+from convtune.problem import Problem
+
+_THREADS = 128
+_STEPS = 4
+_BLOCKS_A_PROCESSOR = 2  # With fewer, a thread takes a single chunk.
+
+
+def finish_launch(problem: Problem, hardware: Hardware) -> Launch:
+    """Sizes are arguments, so that a model's layers share a few compiled kernels."""
+    chunk, channels = MAX_ALIGNMENT // problem.dtype.itemsize, problem.output[1]
+    chunks, leftovers = divmod(math.prod(problem.output), chunk)
+    plane = 1 if problem.channels_innermost else math.prod(problem.output[2:])
+    is_short = plane < chunk
+    period = math.lcm(channels * plane, chunk) // chunk if is_short else 1
+    stride = round_up(_THREADS, period)
+    if chunks >= _STEPS * max(stride, _BLOCKS_A_PROCESSOR * hardware.processors * _THREADS):
+        steps = _STEPS
+    else:
+        steps, stride = 1, _THREADS
+    blocks = max(ceil_div(ceil_div(chunks, steps * stride) * stride, _THREADS), 1)
+    constants = {
+        **epilogue.constants(problem),
+        "THREADS": _THREADS,
+        "STEPS": steps,
+        "SHORT_PLANES": is_short,
+        "RAGGED": not is_short and plane % chunk != 0,
+    }
+    arguments = {
+        "out": Slot.OUT,
+        "epilogue": epilogue.FIELDS,
+        "plane": divisor(plane),
+        "channels": divisor(channels),
+        "stride": divisor(stride),
+        "blocks": blocks,
+        "chunks": chunks,
+        "leftovers": leftovers,
+    }
+    return Launch("finish.cu", problem.dtype, constants, blocks, _THREADS, 0, arguments)
+
+
+def finish_seconds(problem: Problem, hardware: Hardware) -> float:
+    """At best. The result is read and written, and the side input read."""
+    passes = 2 + problem.epilogue.has_side_input
+    moved = passes * math.prod(problem.output) * problem.dtype.itemsize
+    return max(moved / hardware.bandwidth, hardware.launch_seconds / 2)
