@@ -1,0 +1,109 @@
+"""Exports a model as a graph with fixed sizes, explicit casts and no in-place operations.
+
+In such a graph nobody can tell a tensor from its copy, so the passes need not follow aliases.
+"""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import TreeSpec
+
+from convtune import arguments
+from convtune.errors import ConvtuneError, summary
+from convtune.integrations.torch.freezing import nodes
+from convtune.integrations.torch.freezing.nodes import aten
+
+_WITH_NUMERIC_PADDING = {
+    aten.conv1d.padding: aten.conv1d.default,
+    aten.conv2d.padding: aten.conv2d.default,
+    aten.conv3d.padding: aten.conv3d.default,
+}
+
+
+class CannotOptimize(ConvtuneError, ValueError):
+    """A model cannot be frozen, or not for these inputs. The message says what to do."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    """The graph takes constants, then the inputs' leaves; it returns the outputs' leaves."""
+
+    graph: Graph
+    branches: dict[str, GraphModule]  # Those of torch.cond and its like.
+    structure: TreeSpec
+    overwritten: tuple[int, ...]  # The inputs that the model changes in place.
+
+
+def capture(model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Captured:
+    program = _export(model, args, kwargs)
+    graph = Graph()
+    results: Any = graph.graph_copy(program.graph, {})
+    state = program.state_dict | program.constants
+    inputs: dict[str, Node] = {}
+    placeholders = graph.find_nodes(op="placeholder")
+    for node, given in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        if given.kind == InputKind.USER_INPUT:
+            inputs[given.arg.name] = node
+        else:
+            value = torch.empty(0) if given.kind == InputKind.TOKEN else state[str(given.target)]
+            node.meta["constant"] = value.detach() if isinstance(value, torch.Tensor) else value
+
+    outputs, overwritten = [], []
+    for result, made in zip(results, program.graph_signature.output_specs, strict=True):
+        if made.kind == OutputKind.USER_OUTPUT:
+            outputs.append(result)
+        elif made.kind == OutputKind.USER_INPUT_MUTATION:
+            graph.call_function(aten.copy_.default, (inputs[str(made.target)], result))
+            overwritten.append(list(inputs).index(str(made.target)))
+        elif made.kind != OutputKind.TOKEN:
+            raise CannotOptimize(
+                f"the model changes its own {made.target} when it runs, and an optimized model "
+                "has no state: pass that tensor in and out, or optimize the submodules around it"
+            )
+    graph.output(tuple(outputs))
+    names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
+    branches = {name: getattr(program.graph_module, name) for name in names}
+    return Captured(graph, branches, program.call_spec.out_spec, tuple(overwritten))
+
+
+def _export(
+    model: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> ExportedProgram:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use.
+            program = torch.export.export(model, args, kwargs, strict=False)
+            for module in program.graph_module.modules():
+                if isinstance(module, GraphModule):
+                    _spell_out_padding(module)
+            return program.run_decompositions({})
+    except Exception as error:
+        raise CannotOptimize(
+            f"torch.export cannot export {type(model).__name__} ({summary(error)}). The usual "
+            "cause is Python code that depends on a tensor's values: rewrite it with torch.cond "
+            "or torch.where, optimize the submodules around it, or use convtune.enable(), which "
+            "needs no export"
+        ) from error
+
+
+def _spell_out_padding(module: GraphModule) -> None:
+    """CUDA's autocast reaches padding="same" only inside the operator, where no trace sees it."""
+    named = [node for node in module.graph.nodes if nodes.calls(node, *_WITH_NUMERIC_PADDING)]
+    for node in named:
+        given = nodes.arguments_of(node)
+        source, taps = given["input"], given["weight"].meta["val"].shape[2:]
+        if given["padding"] == "same":
+            dilation = list(given["dilation"]) * (len(taps) // len(given["dilation"]))
+            totals = [reach - 1 for reach in arguments.filter_reach(taps, dilation)]
+            amounts = arguments.pad_amounts(arguments.padding_pairs("same", totals))
+            source = nodes.add_call(node, aten.constant_pad_nd.default, source, amounts)
+        node.target = _WITH_NUMERIC_PADDING[node.target]
+        node.args = tuple((given | {"input": source, "padding": [0] * len(taps)}).values())
+        node.kwargs = {}
+    if named:
+        module.recompile()

@@ -1,0 +1,119 @@
+"""Picks a model's layout by timing it, and tunes no more of the losing layout than it must.
+
+Channels-last is tuned in full. Channels-first is then tuned layer by layer, the costliest first,
+until it could not catch up even if every remaining layer beat its channels-last twin by a margin.
+A contest at quick effort would be cheaper, but blind to the compiled kernels.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Interpreter, Node
+from torch.fx.node import map_arg
+
+from convtune.integrations.torch.freezing import nodes
+from convtune.integrations.torch.freezing.lowering import as_function, copy_of
+from convtune.layouts import Layout, in_layout
+from convtune.tuning.timing import timer_for
+
+_MARGIN = 0.2
+_SAMPLES = 5
+_MOST_REPEATS = 8  # More could overfill the GPU's queue of launches.
+
+
+def faster_layout(
+    graphs: dict[Layout, Graph], branches: dict[str, GraphModule], inputs: Sequence[Any]
+) -> Layout:
+    """The graphs are one model, lowered in each layout. It may overwrite the inputs."""
+    last, first = graphs["channels_last"], graphs["channels_first"]
+    twins = dict(zip(_layers(last), _layers(first), strict=True))
+    if not twins:
+        return "channels_last"
+    device = next(iter(twins)).meta["layer"].weight.device
+
+    def whole(graph: Graph) -> float:
+        function, _ = as_function(graph, branches)
+        return _seconds(lambda: function(*inputs), device, 1)
+
+    survey = _Survey(last, branches)
+    survey.run(*inputs)
+    counts = Counter(survey.kind_of.values())
+    costs = {node: count * survey.seconds[node] for node, count in counts.items()}
+
+    # What lies between the layers has its own taste in layouts.
+    results = {node: survey.results[kind] for node, kind in survey.kind_of.items()}
+    behind = -whole(_without_layers(last, list(results.values())))
+    turned = {id(each): in_layout(each, "channels_first") for each in survey.results.values()}
+    behind += whole(_without_layers(first, [turned[id(each)] for each in results.values()]))
+
+    remaining = sum(costs.values())
+    for node in sorted(costs, key=costs.__getitem__, reverse=True):
+        if behind > _MARGIN * remaining:
+            return "channels_last"
+        behind += counts[node] * _layer_seconds(twins[node], "channels_first") - costs[node]
+        remaining -= costs[node]
+    return "channels_first" if whole(first) < whole(last) else "channels_last"
+
+
+class _Survey(Interpreter):
+    """Runs a channels-last graph, and notes the time and a result of each distinct layer."""
+
+    def __init__(self, graph: Graph, branches: dict[str, GraphModule]) -> None:
+        super().__init__(torch.nn.ModuleDict(branches), graph=graph)
+        self.extra_traceback = False
+        self.kind_of: dict[Node, Node] = {}  # The first layer that is the same problem.
+        self.seconds: dict[Node, float] = {}
+        self.results: dict[Node, torch.Tensor] = {}
+        self._kinds: dict[object, Node] = {}
+
+    def run_node(self, n: Node) -> Any:
+        if nodes.is_constant(n):
+            return nodes.constant(n)
+        result = super().run_node(n)
+        if "layer" in n.meta:
+            key = map_arg(n.args, lambda each: str((self.env[each].shape, self.env[each].dtype)))
+            self.kind_of[n] = self._kinds.setdefault(key, n)
+            if self.kind_of[n] is n:
+                self.seconds[n], self.results[n] = _layer_seconds(n, "channels_last"), result
+        return result
+
+
+def _layers(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if "layer" in node.meta]
+
+
+def _without_layers(graph: Graph, results: Sequence[torch.Tensor]) -> Graph:
+    """Every other node stays, those that only fed the layers too."""
+    rest = copy_of(graph)
+    for node, result in zip(_layers(rest), results, strict=True):
+        nodes.replace(node, nodes.add_constant(rest, result))
+    return rest
+
+
+def _layer_seconds(node: Node, layout: Layout) -> float:
+    """Tunes the layer if need be."""
+    layer = node.meta["layer"]
+    device = layer.weight.device
+    generator = torch.Generator(device)
+
+    def operand(each: Node) -> Any:
+        if nodes.is_constant(each):
+            return nodes.constant(each)
+        shape = each.meta["layer"].output if "layer" in each.meta else nodes.traced(each).shape
+        values = torch.randn(shape, dtype=layer.dtype, device=device, generator=generator)
+        return in_layout(values, layout)
+
+    call: Any = node.target
+    return _seconds(functools.partial(call, *map_arg(node.args, operand)), device, _MOST_REPEATS)
+
+
+def _seconds(run: Callable[[], object], device: torch.device, most_repeats: int) -> float:
+    """The device's time: on a GPU, that of a replayed CUDA graph."""
+    timer = timer_for(device)
+    run()
+    guess = timer.sample(run, 1, 0.0)
+    repeats = min(int(timer.sample_seconds / max(guess.device, 1e-9)) + 1, most_repeats)
+    return min(timer.sample(run, repeats, guess.host).device for _ in range(_SAMPLES))

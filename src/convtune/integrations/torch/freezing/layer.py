@@ -1,0 +1,118 @@
+"""A convolution with constant weights, and how to recognise one in a graph."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch.fx import Graph, Node
+
+from convtune.arguments import DTYPES
+from convtune.epilogue import Activation
+from convtune.integrations.torch import operator
+from convtune.integrations.torch.freezing import nodes
+from convtune.integrations.torch.freezing.constants import unrounded
+from convtune.integrations.torch.freezing.nodes import aten
+
+OWN_CONVOLUTION = operator.convolve._opoverload
+_FORWARD = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.convolution.default)
+_TRANSPOSED = (
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """activation(scale * convolution + side_scale * side + bias).
+
+    `scale` and `bias` have a float64 for each output channel. Nothing is rounded to `dtype` until
+    all folding is done.
+    """
+
+    weight: torch.Tensor
+    scale: torch.Tensor
+    bias: torch.Tensor
+    dtype: torch.dtype
+    output: tuple[int, ...]
+    stride: tuple[int, ...]
+    low: tuple[int, ...]
+    high: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+    transposed: bool
+    side_scale: float = 0.0
+    activation: Activation = "none"
+    negative_slope: float = 0.0
+
+    def then_affine(self, scale: torch.Tensor | float, shift: torch.Tensor | float) -> Self | None:
+        """None if the dtype cannot hold the folded weights."""
+        folded = replace(self, scale=self.scale * scale, bias=self.bias * scale + shift)
+        peaks = torch.stack([self.weight.abs().max() * folded.scale, folded.bias])
+        return folded if peaks.abs().max() <= torch.finfo(self.dtype).max else None
+
+    def folded_weight(self) -> torch.Tensor:
+        by_group = self.weight.double().unflatten(0, (self.groups, -1))
+        shape = (self.groups, 1, -1) if self.transposed else (self.groups, -1, 1)
+        scale = self.scale.view(*shape, *[1] * len(self.stride))
+        return (by_group * scale).flatten(0, 1).to(self.dtype)
+
+
+def fused_layer(input: torch.Tensor, side: torch.Tensor | None) -> torch.Tensor:
+    """The target of a node that stands for the Layer in its `meta`, until a layout is chosen."""
+    raise TypeError("a graph with layers must be lowered before it runs")
+
+
+def layers_of(graph: Graph) -> dict[Node, Layer]:
+    return {node: node.meta["layer"] for node in graph.nodes if nodes.calls(node, fused_layer)}
+
+
+def recognise(node: Node) -> tuple[Layer, Node] | None:
+    """The layer and its input; None for anything that is left to PyTorch."""
+    if (given := _convolution_arguments(node)) is None:
+        return None
+    out, weight, bias = nodes.traced(node), given["weight"], given["bias"]
+    if not nodes.is_constant(weight) or not (bias is None or nodes.is_constant(bias)):
+        return None
+    x, weight = nodes.traced(given["input"]), unrounded(weight)
+    if x is None or x.dim() != weight.dim() or 0 in (x.numel(), out.numel()):
+        return None
+    if out.dtype not in DTYPES.values() or out.device.type not in ("cpu", "cuda"):
+        return None
+
+    def per_axis(name: str) -> tuple[int, ...]:
+        return tuple(given[name]) * ((out.dim() - 2) // len(given[name]))
+
+    stride, low, high = per_axis("stride"), per_axis("padding"), per_axis("high")
+    if given["transposed"]:
+        high = tuple(cut - more for cut, more in zip(high, per_axis("output_padding"), strict=True))
+        if any(-cut >= step for cut, step in zip(high, stride, strict=True)):
+            return None  # No forward convolution has these sizes.
+    ones = weight.new_ones(out.shape[1], dtype=torch.float64)
+    layer = Layer(
+        weight=weight,
+        scale=ones,
+        bias=torch.zeros_like(ones) if bias is None else unrounded(bias).double(),
+        dtype=out.dtype,
+        output=tuple(out.shape),
+        stride=stride,
+        low=low,
+        high=tuple(max(cut, 0) for cut in high),
+        dilation=per_axis("dilation"),
+        groups=given["groups"],
+        transposed=given["transposed"],
+    )
+    return layer, given["input"]
+
+
+def _convolution_arguments(node: Node) -> dict[str, Any] | None:
+    """Under aten.convolution's names, and with `high` for the padding at the end."""
+    if not nodes.calls(node, *_FORWARD, *_TRANSPOSED, OWN_CONVOLUTION):
+        return None
+    given = nodes.arguments_of(node)
+    if node.target is not OWN_CONVOLUTION:
+        return {"transposed": node.target in _TRANSPOSED, "high": given["padding"]} | given
+    if given["direction"] != "forward" or given["algorithm"] is not None:
+        return None
+    renamed = {"input": given["a"], "weight": given["b"], "padding": given["low"]}
+    return given | renamed | {"transposed": False}

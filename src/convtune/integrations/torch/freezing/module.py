@@ -1,0 +1,81 @@
+"""The module that optimize() returns: one lookup, then the frozen function."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_flatten
+
+from convtune.integrations.torch.freezing.capture import CannotOptimize
+from convtune.integrations.torch.freezing.freeze import Call, Frozen
+from convtune.integrations.torch.freezing.variants import Variants, current_autocast
+from convtune.layouts import Layout
+
+
+class OptimizedModel(torch.nn.Module):
+    """Takes the original's arguments. `code` is the source that runs for the example inputs."""
+
+    def __init__(self, model: torch.nn.Module, example: Call, layout: Layout | None) -> None:
+        super().__init__()
+        self.training = False
+        self._variants = Variants(model, layout)
+        frozen, _ = self._find(*example)
+        self.layout = frozen.layout
+        self.code = frozen.code
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        frozen, leaves = self._find(args, kwargs)
+        if frozen.overwritten:
+            _check_apart(leaves, frozen.overwritten)
+        with torch.no_grad(), torch._C._DisableAutocast():
+            results = frozen.function(*leaves)
+        return results[0] if frozen.structure.is_leaf() else frozen.structure.unflatten(results)
+
+    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Frozen, Sequence[Any]]:
+        leaves: Sequence[Any] = args
+        structure = None
+        if kwargs or not all(isinstance(each, torch.Tensor) for each in args):
+            leaves, structure = tree_flatten((args, kwargs))
+        variants = self._variants
+        autocast = current_autocast() if torch._C._is_any_autocast_enabled() else variants.autocast
+        key = (structure, autocast, *map(_signature, leaves))
+        return variants.frozen.get(key) or variants.add(key, (args, kwargs), autocast), leaves
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """Behind to(), cuda() and half(), which would otherwise do nothing, silently."""
+        for weight in self._variants.model.parameters():
+            probe = fn(weight.new_empty([0] * weight.dim()))
+            if (probe.dtype, probe.device) != (weight.dtype, weight.device):
+                raise CannotOptimize(
+                    f"a model optimized in {weight.dtype} on {weight.device} cannot move to "
+                    f"{probe.dtype} on {probe.device}: move the original, and optimize it again"
+                )
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{type(self._variants.model).__name__}, layout={self.layout}"
+
+
+def _signature(leaf: Any) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
+    if leaf is None or isinstance(leaf, int | float | str):
+        return repr(leaf)  # Tells 1 from True and 0.0 from -0.0, and NaN equals itself.
+    raise CannotOptimize(
+        "inputs must be tensors, numbers, strings or None, in tuples, lists or dicts; got "
+        f"{type(leaf).__name__}: wrap the model in a module that builds it from those"
+    )
+
+
+def _check_apart(leaves: Sequence[Any], overwritten: Sequence[int]) -> None:
+    """The graph writes to inputs at its very end, which is too late for one that overlaps."""
+    places = [
+        each.untyped_storage().data_ptr() if isinstance(each, torch.Tensor) else 0
+        for each in leaves
+    ]
+    for index in overwritten:
+        if places[index] and places.count(places[index]) > 1:
+            raise CannotOptimize(
+                f"the model changes input {index} in place, and another input shares its memory: "
+                "pass a clone"
+            )

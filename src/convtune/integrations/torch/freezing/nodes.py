@@ -1,0 +1,85 @@
+"""What every pass asks of a graph's nodes. Constants are placeholders that carry their value."""
+
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+aten = torch.ops.aten
+
+
+def calls(value: object, *targets: object) -> bool:
+    return isinstance(value, Node) and value.op == "call_function" and value.target in targets
+
+
+def operator_of(node: Node) -> torch._ops.OpOverload | None:
+    return node.target if isinstance(node.target, torch._ops.OpOverload) else None
+
+
+def is_random(node: Node) -> bool:
+    operator = operator_of(node)
+    if operator is None or torch.Tag.nondeterministic_seeded not in operator.tags:
+        return False
+    return bool(arguments_of(node).get("dropout_p", True))
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """An operator's arguments by name, defaults included."""
+    declared = node.target._schema.arguments  # type: ignore[union-attr]
+    positional = {each.name: value for each, value in zip(declared, node.args, strict=False)}
+    return {each.name: each.default_value for each in declared} | positional | dict(node.kwargs)
+
+
+def traced(value: object) -> Any:
+    """The fake tensor that tracing saw; None for anything else, or if data decides its size."""
+    fake = value.meta.get("val") if isinstance(value, Node) else None
+    if isinstance(fake, torch.Tensor) and all(isinstance(size, int) for size in fake.shape):
+        return fake
+    return None
+
+
+def is_constant(value: object) -> bool:
+    return isinstance(value, Node) and "constant" in value.meta
+
+
+def constant(node: Node) -> Any:
+    return node.meta["constant"]
+
+
+def add_constant(graph: Graph, value: object, name: str = "constant") -> Node:
+    with graph.inserting_before(None):
+        node = graph.create_node("placeholder", name)
+    node.target = node.name  # The graph makes names unique, but not targets.
+    node.meta.update(constant=value, val=value)
+    return node
+
+
+def add_call(before: Node, target: Any, *args: Any, like: Any = None, **kwargs: Any) -> Node:
+    """`like` is a tensor with the result's shape and dtype."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, args, kwargs)
+    node.meta["val"] = like
+    return node
+
+
+def replace(node: Node, other: Node) -> None:
+    node.replace_all_uses_with(other)
+    node.graph.erase_node(node)
+
+
+def cast_source(value: object) -> Node | None:
+    """The operand of a node that changes nothing but the dtype, between floating-point ones."""
+    if not isinstance(value, Node) or not calls(value, aten._to_copy.default):
+        return None
+    source = value.all_input_nodes[0]
+    before, after = traced(source), traced(value)
+    if before is None or before.device != after.device:
+        return None
+    return source if before.is_floating_point() and after.is_floating_point() else None
+
+
+def prune(graph: Graph) -> None:
+    """Erases the nodes and the constants that nothing uses."""
+    for node in reversed(graph.nodes):
+        if not node.users and (is_constant(node) or not node.is_impure()):
+            graph.erase_node(node)

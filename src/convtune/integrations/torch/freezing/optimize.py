@@ -1,0 +1,47 @@
+"""convtune.optimize."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from convtune import arguments
+from convtune.integrations.torch.freezing.capture import CannotOptimize
+from convtune.integrations.torch.freezing.freeze import Call
+from convtune.integrations.torch.freezing.module import OptimizedModel
+from convtune.layouts import LAYOUTS, Layout
+
+
+def optimize(
+    model: torch.nn.Module, example_inputs: Any, *, layout: Layout | None = None
+) -> OptimizedModel:
+    """A fused and tuned copy of the model, for inference.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. The first
+    call with other sizes exports and tunes the model again, for those. `layout` is
+    "channels_last" or "channels_first"; by default the model is timed in both.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if layout is not None:
+        arguments.one_of("layout", layout, LAYOUTS)
+    for name, module in model.named_modules():
+        if module.training:
+            raise CannotOptimize(
+                f"optimize is for inference, but {f'submodule {name}' if name else 'the model'} "
+                "is in training mode: call model.eval() first"
+            )
+    return OptimizedModel(model, _as_call(example_inputs), layout)
+
+
+def _as_call(example_inputs: Any) -> Call:
+    if isinstance(example_inputs, torch.Tensor):
+        return (example_inputs,), {}
+    if isinstance(example_inputs, tuple | list):
+        return tuple(example_inputs), {}
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    raise TypeError(
+        "example_inputs must be a tensor, a tuple of arguments or a dict of keyword arguments, "
+        f"got {type(example_inputs).__name__}"
+    )

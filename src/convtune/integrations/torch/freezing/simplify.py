@@ -1,0 +1,81 @@
+"""Rewrites around the convolutions: one spelling for each operation, and fewer kernels."""
+
+import operator
+
+from torch.fx import Graph, Node
+
+from convtune.integrations.torch.freezing import nodes
+from convtune.integrations.torch.freezing.nodes import aten
+
+_BATCH_NORMS = (
+    aten._native_batch_norm_legit_no_training.default,
+    aten.cudnn_batch_norm.default,
+    aten.native_batch_norm.default,
+)
+
+# Up to this many elements, an exponential for each costs less than one more launch.
+_MOST_GATED = {"cuda": 1 << 20, "cpu": 1 << 11}
+_SIGMOID_IS_ONE_FROM = 40
+
+
+def normalise(graph: Graph) -> None:
+    """Drops export's assertions, and makes every inference batch norm an aten.batch_norm."""
+    for node in list(graph.nodes):
+        if nodes.calls(node, aten._assert_tensor_metadata.default):
+            graph.erase_node(node)
+        elif nodes.calls(node, operator.getitem) and node.args[1] == 0:
+            _respell_batch_norm(node)
+    nodes.prune(graph)
+
+
+def _respell_batch_norm(result: Node) -> None:
+    if not nodes.calls(norm := result.all_input_nodes[0], *_BATCH_NORMS):
+        return
+    given = nodes.arguments_of(norm)
+    if not given.get("training"):
+        eps = given.get("eps", given.get("epsilon"))
+        result.target = aten.batch_norm.default
+        result.args = (*list(given.values())[:5], False, 0.0, eps, True)
+
+
+def drop_copies(graph: Graph) -> None:
+    """Eval-mode dropout is among them."""
+    for node in reversed(graph.nodes):
+        # A pinned copy may be all that parts an output from an input.
+        if "pinned" not in node.meta and (source := _copied(node)):
+            nodes.replace(node, source)
+    nodes.prune(graph)
+
+
+def _copied(node: Node) -> Node | None:
+    if nodes.calls(node, aten.clone.default):
+        # Without a shared rearrangement, each user might make its own.
+        is_shared = len(node.users) > 1 and node.kwargs.get("memory_format") is not None
+        return None if is_shared else node.all_input_nodes[0]
+    wide = nodes.cast_source(node)
+    if wide is None or (source := nodes.cast_source(wide)) is None:
+        return None
+    first, middle, last = (nodes.traced(each).dtype for each in (source, wide, node))
+    return source if first == last and middle.itemsize > first.itemsize else None
+
+
+def merge_sigmoids(graph: Graph) -> None:
+    """x * sigmoid(x) becomes SiLU, and a small x * sigmoid(gate) one kernel."""
+    for sigmoid in graph.find_nodes(op="call_function", target=aten.sigmoid.default):
+        product = next(iter(sigmoid.users), None)
+        if len(sigmoid.users) != 1 or not nodes.calls(product, aten.mul.Tensor):
+            continue
+        assert product is not None
+        gate, x = sigmoid.args[0], product.args[product.args[0] is sigmoid]
+        fakes = [nodes.traced(each) for each in (gate, x, product)]
+        if any(fake is None or not fake.is_floating_point() for fake in fakes):
+            continue
+        if len({(fake.dtype, fake.device) for fake in fakes}) > 1:
+            continue
+        if x is gate:
+            product.target, product.args = aten.silu.default, (x,)
+        elif fakes[2].numel() <= _MOST_GATED.get(fakes[2].device.type, 0):
+            # The derivative of softplus is the sigmoid.
+            product.target = aten.softplus_backward.default
+            product.args = (x, gate, 1, _SIGMOID_IS_ONE_FROM)
+    nodes.prune(graph)

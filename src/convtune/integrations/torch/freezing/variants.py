@@ -1,0 +1,95 @@
+"""A private copy of a model, and a frozen function for each signature of inputs that it meets.
+
+One graph with a symbolic batch would be wrong at times: export assumes that such a size is not 1,
+and so misses what squeeze(), broadcasting or the model's own branches do there.
+"""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from convtune import torch_flags
+from convtune.errors import summary
+from convtune.integrations.torch.freezing.capture import CannotOptimize
+from convtune.integrations.torch.freezing.constants import Pool
+from convtune.integrations.torch.freezing.freeze import Call, Frozen, freeze
+from convtune.layouts import Layout
+
+Autocast = tuple[tuple[str, torch.dtype], ...]
+
+_exporting = threading.RLock()  # torch.export changes global state.
+
+
+def current_autocast() -> Autocast:
+    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
+
+
+class Variants:
+    def __init__(self, model: torch.nn.Module, layout: Layout | None) -> None:
+        self.model = _private_copy(model)
+        self.layout = layout
+        self.autocast = current_autocast()
+        self.frozen: dict[object, Frozen] = {}
+        self._pool = Pool()
+
+    def add(self, key: object, call: Call, autocast: Autocast) -> Frozen:
+        """Never drops one: a CUDA graph may hold the addresses of its constants."""
+        tensors = [*self.model.parameters(), *tree_leaves(call)]
+        devices = {each.device for each in tensors if isinstance(each, torch.Tensor)}
+        if any(map(torch_flags.is_capturing, devices)):
+            raise CannotOptimize(
+                "an optimized model cannot meet new input sizes while a CUDA graph is being "
+                "captured: make the same call once before the capture"
+            )
+        with _exporting, _undisturbed(devices, autocast):
+            if key not in self.frozen:
+                self.frozen[key] = freeze(self.model, call, self.layout, self._pool)
+                self.layout = self.frozen[key].layout
+        return self.frozen[key]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # Nothing that a caller can observe ever changes.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"frozen": {}, "_pool": Pool()}
+
+
+def _private_copy(model: torch.nn.Module) -> torch.nn.Module:
+    with torch.inference_mode(False):
+        # deepcopy refuses computed tensors, such as those that weight_norm leaves on a module.
+        memo: dict[int, Any] = {
+            id(value): value.detach().clone()
+            for module in model.modules()
+            for value in vars(module).values()
+            if isinstance(value, torch.Tensor) and not value.is_leaf
+        }
+        try:
+            return copy.deepcopy(model, memo).requires_grad_(False)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise CannotOptimize(
+                f"optimize works on a copy, but copy.deepcopy fails on {type(model).__name__} "
+                f"({summary(error)}): remove that attribute, or optimize the submodules"
+            ) from error
+
+
+@contextlib.contextmanager
+def _undisturbed(devices: set[torch.device], autocast: Autocast) -> Iterator[None]:
+    """Sets the modes for tracing, and keeps trial runs out of the program's random numbers."""
+    gpus = [device for device in devices if device.type == "cuda"]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(gpus, device_type="cuda"))
+        if gpus:
+            stack.enter_context(torch.cuda.device(gpus[0]))
+        for device, dtype in autocast:
+            stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+        yield
