@@ -9,6 +9,7 @@
 
 #include "cpp/convolution.h"
 #include "cpp/fused.h"
+#include "cpp/shortcut.h"
 
 using namespace convtune;
 
@@ -68,4 +69,14 @@ EXPORTED void convtune_reset(int is_enabled) {
   routes.clear();
   fused_routes.clear();
   enabled = is_enabled;
+}
+
+// Called with the GIL. The two types outlive the function that is returned.
+EXPORTED PyObject* convtune_shortcut(PyObject* tensor_type, PyObject* parameter_type,
+                                     decltype(shortcut::wrap) wrap) {
+  shortcut::tensor_type = tensor_type;
+  shortcut::parameter_type = parameter_type;
+  shortcut::impl_attribute = PyUnicode_InternFromString("_cdata");
+  shortcut::wrap = wrap;
+  return PyCFunction_NewEx(&shortcut::definition, nullptr, nullptr);
 }

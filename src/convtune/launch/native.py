@@ -13,7 +13,9 @@ import shutil
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,11 +28,15 @@ _SOURCE = Path(__file__).with_name("launcher.cpp")
 _HEADERS = _SOURCE.with_name("cpp")
 _TORCH = Path(torch.__file__).parent
 _BUILD_TIMEOUT_SECONDS = 600
+_TENSOR_TO_PYTHON = "_Z16THPVariable_WrapRKN2at10TensorBaseE"  # THPVariable_Wrap(TensorBase const&)
 
 _lock = threading.Lock()
 _launcher: ctypes.CDLL | None = None
 _failure: str | None = None
 _has_fused_kernels = False
+
+# Given the fused operators' arguments as a tuple, their result if the route is known, or None.
+fused_shortcut: Callable[[tuple[object, ...]], torch.Tensor | None] | None = None
 
 
 def loaded() -> ctypes.CDLL | None:
@@ -53,14 +59,23 @@ def for_settings(settings: Settings) -> ctypes.CDLL | None:
 
 def serves_fused_calls(settings: Settings) -> bool:
     """Gives the fused operators the launcher's kernels, if the settings want it. They stay."""
-    global _has_fused_kernels
+    global _has_fused_kernels, fused_shortcut
     if (launcher := for_settings(settings)) is None:
         return False
     with _lock:
         if not _has_fused_kernels:
             launcher.convtune_install_fused(stream_getter())
-            _has_fused_kernels = True
+            _has_fused_kernels, fused_shortcut = True, _shortcut(launcher)
     return True
+
+
+def _shortcut(launcher: ctypes.CDLL) -> Any:
+    torch_python = ctypes.CDLL(str(_TORCH / "lib" / "libtorch_python.so"))
+    if (wrap := getattr(torch_python, _TENSOR_TO_PYTHON, None)) is None:
+        return None
+    anything = ctypes.py_object
+    prototype = ctypes.PYFUNCTYPE(anything, anything, anything, ctypes.c_void_p)
+    return prototype(("convtune_shortcut", launcher))(torch.Tensor, torch.nn.Parameter, wrap)
 
 
 def stream_getter() -> object:

@@ -9,7 +9,7 @@ from convtune import arguments
 from convtune.errors import InvalidProblem
 from convtune.integrations.torch import conventions, fused_call
 from convtune.integrations.torch.fused_call import FusedCall
-from convtune.integrations.torch.fused_operator import fused_conv
+from convtune.integrations.torch.fused_operator import call_fused_conv
 
 Scale = float | torch.Tensor
 
@@ -38,8 +38,7 @@ def run(call: FusedCall) -> torch.Tensor:
     if conventions.is_left_to_pytorch(call.input, call.algorithm, fused_call.DTYPES):
         conventions.unrecorded(fused_call.check, call)
         return fused_call.finished(call, _sums(call))
-    out: torch.Tensor = fused_conv(*call)
-    return out
+    return call_fused_conv(*call)
 
 
 def _sums(call: FusedCall) -> torch.Tensor:

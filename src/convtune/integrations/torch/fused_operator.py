@@ -12,6 +12,7 @@ import torch
 from convtune.integrations.torch import fused_call, fused_gradients, fused_kernel
 from convtune.integrations.torch.fused_call import SCHEMA, FusedCall
 from convtune.integrations.torch.hooks import untraced
+from convtune.launch import native
 
 
 @untraced
@@ -49,3 +50,21 @@ _library.impl("serve_fused_conv", _serve, "CompositeExplicitAutograd")
 
 fused_conv = torch.ops.convtune.fused_conv.default
 fused_conv_inference = torch.ops.convtune.fused_conv_inference.default
+
+
+def call_fused_conv(*arguments: Any) -> torch.Tensor:
+    """As fused_conv(*arguments), but a known call skips torch.ops' reading of the arguments."""
+    out = _by_shortcut(arguments)
+    return fused_conv(*arguments) if out is None else out  # type: ignore[no-any-return]
+
+
+def call_fused_conv_inference(*arguments: Any) -> torch.Tensor:
+    """The same for fused_conv_inference."""
+    out = _by_shortcut(arguments)
+    return fused_conv_inference(*arguments) if out is None else out  # type: ignore[no-any-return]
+
+
+def _by_shortcut(arguments: tuple[Any, ...]) -> torch.Tensor | None:
+    if torch.compiler.is_dynamo_compiling() or native.fused_shortcut is None:
+        return None
+    return native.fused_shortcut(arguments)

@@ -5,9 +5,8 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/convolution_native.h>
+#include <c10/util/bit_cast.h>
 #include <unistd.h>
-
-#include <bit>
 
 #include "table.h"
 
@@ -63,7 +62,7 @@ Signature signature_of(const FusedCall& call) {
   Signature signature(environment_stamp(), call.scale.toDouble() == 1,
                       call.side_scale.toDouble() == 1, call.groups.toInt(),
                       call.activation.toStringView(), call.channels_last.toBool(),
-                      std::bit_cast<Word>(call.negative_slope.toDouble()), call.algorithm.isNone());
+                      c10::bit_cast<Word>(call.negative_slope.toDouble()), call.algorithm.isNone());
   if (!call.algorithm.isNone()) signature.add(call.algorithm.toStringView());
   for (const auto* tensor : call.tensors()) signature.add(tensor_or_none(*tensor));
   for (const auto* list : {&call.stride, &call.low, &call.high, &call.dilation}) {
@@ -75,7 +74,7 @@ Signature signature_of(const FusedCall& call) {
 
 Word scale_word(const c10::IValue& number, const Tensor& by_channel) {
   return by_channel.defined() ? address(by_channel)
-                              : std::bit_cast<uint32_t>(float(number.toDouble()));
+                              : c10::bit_cast<uint32_t>(float(number.toDouble()));
 }
 
 // A job without a program is a plain convolution, evenly padded, that PyTorch won.
