@@ -22,6 +22,7 @@ void emulator_wait_for_products(int running);
 inline int uniform(int value) { return value; }
 inline bool is_elected_lane() { return threadIdx.x % 32 == 0; }
 inline void prefetch(const TensorMap&) {}
+inline void prefetch_into_l2(const void* address) { emulator_may_access(address, 1, false); }
 inline void publish_barriers() {}
 inline void begin_products() {}
 inline void pin(void*) {}

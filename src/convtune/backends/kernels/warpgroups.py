@@ -8,12 +8,13 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import torch
 
 from convtune.arithmetic import ceil_div, round_up
-from convtune.backends.base import Declined
+from convtune.backends.base import Declined, Limits
 from convtune.backends.kernels import epilogue
 from convtune.backends.kernels.algorithm import KernelAlgorithm, not_for_tensor_cores
 from convtune.backends.kernels.cost import CLOCK, Footprint
@@ -57,6 +58,7 @@ def _shift_counts(geometry: Geometry, rank: int) -> list[int]:
 
 class _Convolution(Design):
     file = "warpgroups.cu"
+    depths = (2, 1)  # Tiles whose side input is on its way at once.
 
     @classmethod
     def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
@@ -248,6 +250,7 @@ class _Convolution(Design):
             for walk in self.steps.walks
         ]
         counts = {"tiles": self.tiles, "blocks": self.blocks, "passes": self.passes}
+        counts["looks_ahead"] = self.config["depth"] - 1
         operands = {"result": result, "epilogue": epilogue.FIELDS}
         return {**operands, "walks": walks, "slabs": divisor(self.slabs), **counts}
 
@@ -281,6 +284,18 @@ def _product_macros(width: int) -> str:
     )
 
 
+@functools.lru_cache(maxsize=16)
+def _varied(ranked: tuple[Design, ...]) -> list[Design]:
+    seen: Counter[tuple[int, ...]] = Counter()
+
+    def handicapped(design: Design) -> float:
+        kind = tuple(design.config[name] for name in ("points_left", "shifts", "resident"))
+        seen[kind] += 1
+        return design.estimate() * (1 + 0.025 * seen[kind])
+
+    return sorted(ranked, key=handicapped)
+
+
 class WarpgroupGemm(KernelAlgorithm):
     name = "warpgroup_gemm"
     fuses = True
@@ -294,6 +309,15 @@ class WarpgroupGemm(KernelAlgorithm):
             return Declined(f"needs one group, got groups={problem.groups}")
         steps = _steps(Geometry.of(problem), problem.rank, 1)
         return not_for_tensor_cores(problem) or steps.objection() or _operands(problem).objection()
+
+    def ranked(self, problem: Problem, hardware: Hardware) -> list[Design]:
+        """The model errs alike on designs of one kind, so each further one counts as slower."""
+        return _varied(tuple(super().ranked(problem, hardware)))
+
+    def refine(
+        self, problem: Problem, ranked: Sequence[Config], limits: Limits
+    ) -> Sequence[Config]:
+        return super().refine(problem, ranked, limits) if problem.epilogue.has_side_input else ()
 
     def refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
         if hardware.capability != _HOPPER:

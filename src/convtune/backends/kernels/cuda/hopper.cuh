@@ -21,6 +21,10 @@ INLINE void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
+INLINE void prefetch_into_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // A phase ends once `count` threads have arrived, and the bytes that they announced have landed.
 struct Barrier {
   unsigned long long state;

@@ -25,7 +25,7 @@ struct Arguments {
   Epilogue epilogue;
   Walk walks[RANK];
   Divisor slabs;
-  int tiles, blocks, passes;
+  int tiles, blocks, passes, looks_ahead;
 };
 
 constexpr int STEPS = PHASE_START[PHASES];
@@ -129,28 +129,47 @@ INLINE void multiply_stages(Sums& sums, Shared& shared, Ring& ring, int warpgrou
   for (int r = 0; r < REPEATS; ++r) pin(sums[r]);
 }
 
+// One warp's part of a tile.
+struct Share {
+  int warp, first_row, first_column;
+
+  INLINE Share(const Arguments& args, int tile, int warp) : warp(warp) {
+    const int first_filter = split_off(tile, args.slabs) * FILTERS, first_point = tile * POINTS;
+    first_row = (POINTS_LEFT ? first_point : first_filter) + warp / 4 * 64 * REPEATS + warp % 4 * 16;
+    first_column = POINTS_LEFT ? first_filter : first_point;
+  }
+
+  // Calls visit(patch, which of the repeats it is in, its first sum there).
+  template <class Visit>
+  INLINE void for_each_patch(Shared& shared, Visit visit) const {
+#pragma unroll
+    for (int index = 0; index < REPEATS * PATCHES_ACROSS; ++index) {
+      const int r = index / PATCHES_ACROSS, column = index % PATCHES_ACROSS * PATCH;
+      const Patch patch{shared.patches[warp][KEEPS_PATCHES ? index : 0], first_row + 64 * r,
+                        first_column + column, min(PATCH, WIDTH - column), POINTS_LEFT ? column : 16 * r};
+      visit(patch, r, column / 2);
+    }
+  }
+};
+
 INLINE void compute_tiles(Shared& shared, const Arguments& args, int warp) {
   Ring ring;
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < args.tiles; tile += args.blocks) {
-    int first_point = tile;
-    const int first_filter = split_off(first_point, args.slabs) * FILTERS;
-    first_point *= POINTS;
-    const int first_row = (POINTS_LEFT ? first_point : first_filter) + warp / 4 * 64 * REPEATS + warp % 4 * 16;
-    const int first_column = POINTS_LEFT ? first_filter : first_point;
-    const auto for_each_patch = [&](auto visit) {
-#pragma unroll
-      for (int index = 0; index < REPEATS * PATCHES_ACROSS; ++index) {
-        const int r = index / PATCHES_ACROSS, column = index % PATCHES_ACROSS * PATCH;
-        const Patch patch{shared.patches[warp][KEEPS_PATCHES ? index : 0], first_row + 64 * r,
-                          first_column + column, min(PATCH, WIDTH - column), POINTS_LEFT ? column : 16 * r};
-        visit(patch, r, column / 2);
-      }
-    };
+    const Share share(args, tile, warp);
     if constexpr (HAS_SIDE) {
-      for_each_patch([&](const Patch& patch, int, int) { patch.fetch_side(args.result, args.epilogue.side); });
+      const Element* side = args.epilogue.side;
+      share.for_each_patch(shared, [&](const Patch& patch, int, int) { patch.fetch_side(args.result, side); });
+      if (args.looks_ahead && tile + args.blocks < args.tiles) {
+        Share(args, tile + args.blocks, warp).for_each_patch(shared, [&](const Patch& patch, int, int) {
+          patch.for_each_vector(args.result, 0, [&](char*, int offset, bool exists) {
+            if (exists) prefetch_into_l2(side + offset);
+          });
+        });
+      }
     }
-    shared.terms[warp].fetch(args.epilogue, POINTS_LEFT ? first_column : first_row, args.result.channels);
+    const int first_channel = POINTS_LEFT ? share.first_column : share.first_row;
+    shared.terms[warp].fetch(args.epilogue, first_channel, args.result.channels);
 
 #pragma unroll 1
     for (int phase = 0; phase < PHASES; ++phase) {
@@ -159,7 +178,7 @@ INLINE void compute_tiles(Shared& shared, const Arguments& args, int warp) {
       multiply_stages(sums, shared, ring, warp / 4, steps * args.passes);
       if constexpr (HAS_SIDE) finish_copies();
       __syncwarp();
-      for_each_patch([&](const Patch& patch, int r, int first_sum) {
+      share.for_each_patch(shared, [&](const Patch& patch, int r, int first_sum) {
         patch.stage(sums[r] + first_sum, phase, args.epilogue, shared.terms[warp]);
         if (phase % WOVEN < WOVEN - 1) return;
         __syncwarp();

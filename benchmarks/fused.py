@@ -1,0 +1,126 @@
+"""ResNet-50's layers with bias, side input and ReLU, channels-last, at batch 128. Needs a GPU.
+
+convtune runs in bfloat16 beside eager PyTorch, in float16 beside torch.cudnn_convolution_add_relu,
+and on the 3x3 layers in int8 beside its own bfloat16. PyTorch has cudnn.benchmark on. Device time
+is the median replay of a CUDA graph, the rivals taking turns. Every convtune result is checked.
+
+    python benchmarks/fused.py [CACHE_DIR]
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+import convtune
+from convtune.backends.base import Operands
+from convtune.formats.selection import Selection
+from convtune.formats.workloads import read_workload
+from convtune.tuning.case import Case
+
+CALLS, ROUNDS = 10, 5
+EPILOGUE = convtune.Epilogue("relu", side_scale="one")
+
+Call = Callable[[], torch.Tensor]
+
+
+def problems() -> dict[str, convtune.Problem]:
+    chosen = Selection(dtype=("bfloat16",), layout=("channels_last",), direction=("forward",))
+    entries = chosen.entries(read_workload("resnet50"), "cuda")
+    return {e.layer.name: e.problem.replace(bias=True, epilogue=EPILOGUE) for e in entries}
+
+
+def window(problem: convtune.Problem) -> tuple[object, ...]:
+    return problem.stride, [low for low, _ in problem.padding], problem.dilation, problem.groups
+
+
+def checked(case: Case, call: Call) -> Call:
+    if failure := case.check(case.operands._replace(out=call()))[1]:
+        raise SystemExit(f"{case.problem}: {failure}")
+    return call
+
+
+def ours(case: Case) -> Call:
+    x, w, _, bias, (side, scale, side_scale) = case.operands
+    fused = {"scale": scale, "side_input": side, "side_scale": side_scale, "activation": "relu"}
+    return checked(case, lambda: convtune.fused_conv(x, w, bias, *window(case.problem), **fused))
+
+
+def ours_in_vectors(case: Case) -> Call:
+    """TensorFlow's own int8 formats, with the copies that they cost."""
+    x, w, _, bias, (side, scale, side_scale) = case.operands
+    x, w, side = (t.unflatten(1, (-1, 4)).permute(0, 1, 3, 4, 2).contiguous() for t in (x, w, side))
+    given = (x, w, bias, (1, 1, *case.problem.stride), "SAME", scale, side_scale, side, "Relu")
+    return lambda: convtune.fused_conv2d_bias_activation(*given, "NCHW_VECT_C", "OIHW_VECT_I")
+
+
+def eager(problem: convtune.Problem, operands: Operands) -> Call:
+    x, w, _, bias, (side, _, _) = operands
+    return lambda: F.conv2d(x, w, bias, *window(problem)).add_(side).relu_()
+
+
+def cudnn_fused(problem: convtune.Problem, operands: Operands) -> Call:
+    x, w, _, bias, (side, _, _) = operands
+    return lambda: torch.cudnn_convolution_add_relu(x, w, side, 1.0, bias, *window(problem))
+
+
+def microseconds(calls: dict[str, Call]) -> dict[str, float]:
+    graphs, samples = {}, defaultdict(list)
+    for name, call in calls.items():
+        call()
+        graphs[name] = torch.cuda.CUDAGraph()
+        graphs[name].capture_begin()
+        for _ in range(CALLS):
+            call()
+        graphs[name].capture_end()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    for _ in range(ROUNDS):
+        for name, graph in graphs.items():
+            graph.replay()
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            samples[name].append(start.elapsed_time(end) * 1e3 / CALLS)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def main() -> None:
+    torch.backends.cudnn.benchmark = True
+    torch.cuda.set_stream(torch.cuda.Stream())  # The default one cannot be captured.
+    pairs = [("bfloat16", "eager"), ("float16", "add_relu")]
+    pairs += [("int8", "bfloat16"), ("int8 NCHW_VECT_C", "bfloat16")]
+    ratios = defaultdict(list)
+    for name, problem in problems().items():
+        dtypes = ["bfloat16", "float16", *["int8"] * (problem.weight[2:] == (3, 3))]
+        cases = {dtype: Case(problem.replace(dtype=dtype), seed=1) for dtype in dtypes}
+        calls = {dtype: ours(case) for dtype, case in cases.items()}
+        calls["eager"] = eager(problem, cases["bfloat16"].operands)
+        calls["add_relu"] = cudnn_fused(problem, cases["float16"].operands)
+        if "int8" in cases:
+            calls["int8 NCHW_VECT_C"] = ours_in_vectors(cases["int8"])
+        times = microseconds(calls)
+        for own, rival in pairs:
+            if own in times:
+                ratios[own, rival].append(times[rival] / times[own])
+        winners = {
+            dtype: convtune.tune(case.problem).best.algorithm for dtype, case in cases.items()
+        }
+        figures = (
+            f"{key} {time:.1f} {winners.get(key, '')}".strip() for key, time in times.items()
+        )
+        print(f"{name:12} {', '.join(figures)}", flush=True)
+    for (own, rival), values in ratios.items():
+        mean = statistics.geometric_mean(values)
+        print(f"{own} over {rival}: {mean:.2f}x on {len(values)} layers, worst {min(values):.2f}x")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["CONVTUNE_CACHE_DIR"] = sys.argv[1] if len(sys.argv) > 1 else empty
+        main()
