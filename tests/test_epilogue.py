@@ -141,3 +141,15 @@ def test_a_fused_problem_is_tuned_and_stored_apart_from_its_plain_one(device):
     assert convtune.tune(fused, mode="strict").best == decision.best
     assert registry.named(decision.best.algorithm).fuses
     assert "has no epilogue" in convtune.profile(fused, "im2col").failure
+
+
+def test_an_activation_that_drops_nan_is_out():
+    problem = Problem(*SHAPES, epilogue=Epilogue("relu"), device="cpu")
+    case, plan = Case(problem), stock_plan(problem)
+
+    def dropping(operands):
+        return operands._replace(out=plan.run(operands).out.nan_to_num())
+
+    assert case.loses_nan(plan.run) is None
+    assert "drops NaN" in case.loses_nan(dropping)
+    assert case.check(plan.run(case.operands))[1] is None

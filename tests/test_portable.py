@@ -71,7 +71,7 @@ def assert_right_within_its_workspace(problem, plan):
     case.poison_results()
     assert peak_bytes(lambda: plan.run(case.operands)) <= plan.workspace_bytes
     assert case.check(case.operands)[1] is None
-    a, b, out, _ = case.operands
+    a, b, out = case.operands[:3]
     exact = exact_result(problem, a, b)
     torch.testing.assert_close(out.double(), exact, rtol=case.tolerance, atol=case.tolerance)
 

@@ -122,3 +122,10 @@ def test_a_problem_survives_json_and_cannot_be_changed():
         assert Problem(**json.loads(json.dumps(each.to_json()))) == each == each.replace()
     with pytest.raises(dataclasses.FrozenInstanceError):
         problem().groups = 2
+
+
+def test_the_floor_leaves_out_inputs_that_a_stride_skips():
+    forward = Problem((1, 4, 8, 8), (4, 4, 1, 1), stride=2)
+
+    assert forward.bytes_touched == 4 * (64 + 16 + 64)
+    assert forward.replace(direction="backward_input").bytes_touched == 4 * (64 + 16 + 256)

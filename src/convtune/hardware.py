@@ -52,7 +52,7 @@ class Hardware:
     def floor(self, problem: Problem) -> float:
         """max(operations / peak, bytes / bandwidth, one launch), in seconds."""
         computing = problem.operations / self.rate(problem)
-        return max(computing, problem.bytes_moved / self.bandwidth, self.launch_seconds)
+        return max(computing, problem.bytes_touched / self.bandwidth, self.launch_seconds)
 
 
 def hardware_of(device: torch.device) -> Hardware:

@@ -195,6 +195,15 @@ class Problem:
         return (sum(map(math.prod, self.shapes)) + side) * self.dtype.itemsize
 
     @property
+    def bytes_touched(self) -> int:
+        """Without the inputs that a stride skips. Their gradient does have to be written."""
+        if self.direction == "backward_input":
+            return self.bytes_moved
+        read = math.prod(min(axis.size, axis.outputs * axis.taps) for axis in self.axes)
+        skipped = math.prod(self.input[:2]) * (math.prod(self.input[2:]) - read)
+        return self.bytes_moved - skipped * self.dtype.itemsize
+
+    @property
     def reduction_length(self) -> int:
         """How many products one element of the result sums, on average."""
         return max(self.operations // 2 // math.prod(self.shapes[2]), 1)

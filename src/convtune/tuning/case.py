@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 
 import torch
 
@@ -55,6 +56,7 @@ class Case:
         a, b, _, bias, extras = self.operands
         given = (a, b, None if problem.direction == "backward_filter" else bias, *extras)
         self._inputs = [each for each in given if isinstance(each, torch.Tensor)]
+        self._expects_nan = False
         self._start()
 
     def redraw(self) -> None:
@@ -118,6 +120,21 @@ class Case:
         if self._passed is None:
             self._passed = self.problem.empty(out.shape).copy_(out)
         return error, None
+
+    def loses_nan(self, run: Callable[[Operands], Operands]) -> Failure | None:
+        """A maximum can turn NaN into its bound, and so hide a model's divergence."""
+        if self.problem.dtype == torch.int8 or "relu" not in self.problem.epilogue.activation:
+            return None
+        first_filter = self.operands.b[0]
+        kept = first_filter.clone()
+        first_filter.fill_(math.nan)
+        try:
+            has_nan = bool(run(self.operands).out[:, 0].isnan().any())
+        finally:
+            first_filter.copy_(kept)
+        # If every window lies in the padding, there need be none.
+        self._expects_nan |= has_nan
+        return _wrong("its activation drops NaN") if self._expects_nan and not has_nan else None
 
     def restore_inputs(self) -> None:
         """After a candidate raised, and may have left anything behind."""

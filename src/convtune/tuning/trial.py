@@ -134,7 +134,7 @@ class Rig:
         done, at_least = self.timer.first_run(lambda: plan.run(self.case.operands))
         error, failure = self.case.check(done)
         candidate.update(error=error)
-        if failure is not None:
+        if failure := failure or self.case.loses_nan(plan.run):
             candidate.fail(failure)
         elif plan.workspace_bytes is None and self.case.problem.device.type == "cuda":
             del done

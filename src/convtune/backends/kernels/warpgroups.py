@@ -182,7 +182,7 @@ class _Convolution(Design):
         busy = stages * self._stage_cycles(fill=self.tiles / (queued * hardware.processors))
         alone = max(busy, stages * _COPY_LATENCY / (self.stages - 1)) + storing
         cycles = max(queued * (busy + storing), ceil_div(queued, config["resident"]) * alone)
-        moving = 1.2 * self.problem.bytes_moved / hardware.bandwidth
+        moving = 1.2 * self.problem.bytes_touched / hardware.bandwidth
         running = math.hypot((cycles / CLOCK) ** 2, moving**2) ** 0.5
         return float(running) + hardware.launch_seconds / 4 + self.operands.seconds(hardware)
 
