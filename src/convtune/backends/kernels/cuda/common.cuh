@@ -28,11 +28,16 @@ INLINE float from_int8(unsigned word, int byte) {
 // Rounded half to even, and saturated. NaN gives -128.
 template <int COUNT>
 INLINE unsigned to_int8(const float* values) {
+#if __CUDA_ARCH__ >= 860  // From here on, packing is one fast instruction.
+  const auto value = [&](int i) { return i < COUNT ? fmaxf(values[i], -128.0f) : 0.0f; };
+  return pack_int8(value(0), value(1), COUNT > 2 ? pack_int8(value(2), value(3), 0) : 0);
+#else
   unsigned bits[4] = {};
 #pragma unroll
   for (int i = 0; i < COUNT; ++i) bits[i] = __float_as_uint(fminf(fmaxf(values[i], -128.0f), 127.0f) + WHOLE);
   const unsigned low = __byte_perm(bits[0], bits[1], 0x40);
   return COUNT <= 2 ? low : __byte_perm(low, __byte_perm(bits[2], bits[3], 0x40), 0x5410);
+#endif
 }
 
 // Up to 16 bytes of elements, in registers.

@@ -184,6 +184,12 @@ INLINE unsigned pair_at_most(unsigned word, unsigned bounds) {
   return word;
 }
 
+// Two floats rounded half to even and saturated, below the low half of `upper`.
+INLINE unsigned pack_int8(float low, float high, unsigned upper) {
+  asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %0;" : "+r"(upper) : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)));
+  return upper;
+}
+
 // Warp-wide operations. Lanes 8i to 8i+7 name the 16-byte rows of matrix i.
 
 template <int COUNT, bool TRANSPOSED>
