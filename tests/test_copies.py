@@ -64,9 +64,14 @@ def assert_copies_exactly(copy, device):
         outer = outer_memory.as_strided(view.outer, strides, GUARD)
         return outer, inner_memory[GUARD:-GUARD]
 
-    expected = [torch.randn(math.prod(s) + 2 * GUARD).to(dtype) for s in (view.outer, view.shape)]
+    def drawn(count):
+        return (
+            torch.randint(-128, 128, [count]) if dtype == torch.int8 else torch.randn(count)
+        ).to(dtype)
+
+    expected = [drawn(math.prod(shape) + 2 * GUARD) for shape in (view.outer, view.shape)]
     given = [memory.to(device, copy=True) for memory in expected]
-    bias = torch.randn(view.outer[1] + 1).to(device, dtype)[1:]  # Misaligned.
+    bias = drawn(view.outer[1] + 1).to(device)[1:]  # Misaligned.
     outer, inner = tensors(*expected)
     if copy.outer == Slot.OUT:
         view.scatter(inner, outer, copy.inner_layout)
@@ -122,6 +127,31 @@ def test_a_turned_filter_is_exact(seed, device):
     assert_copies_exactly(copy_of(view, rng.choice(KINDS), rng.choice(DTYPES), layout), device)
 
 
+@pytest.mark.parametrize(
+    ("shape", "channels", "layout", "alignment", "file"),
+    [
+        ((5, 48, 7, 7), 48, "channels_first", 16, "slabs.cu"),
+        ((300, 32, 14, 14), 32, "channels_first", 16, "slabs.cu"),
+        ((2, 32, 8, 6), 32, "channels_first", 16, "rearrange.cu"),
+        ((3, 20, 2, 3), 32, "channels_first", 16, "rearrange.cu"),
+        ((3, 20, 4, 5), 32, "channels_first", 1, "rearrange.cu"),
+        ((3, 6, 4, 5), 6, "channels_first", 16, "rearrange.cu"),
+        ((3, 24, 3, 3), 32, "channels_last", 16, "rearrange.cu"),
+        ((3, 12, 3, 3), 16, "channels_last", 16, "rearrange.cu"),
+        ((3, 9, 3, 3), 16, "channels_last", 16, "rearrange.cu"),
+        ((3, 32, 3, 3), 32, "channels_last", 2, "rearrange.cu"),
+    ],
+)
+def test_int8_is_padded_and_transposed_exactly(shape, channels, layout, alignment, file, device):
+    batch, _, *space = plain_axes(shape)
+    view = View(shape, [batch, [along(1, channels)], *space])
+    gather, scatter = (copy_of(view, kind, "int8", layout, alignment) for kind in KINDS[:2])
+
+    assert gather.launch().file == file
+    assert_copies_exactly(gather, device)
+    assert_copies_exactly(scatter, device)
+
+
 def test_a_reversed_axis_may_reach_into_the_padding(device):
     shape = (2, 8, 3, 16)
     view = View(shape, [*plain_axes(shape)[:3], [along(3, 32, -1)]], {3: 23})
@@ -172,10 +202,9 @@ def test_slabs_fit_a_block_and_keep_a_warp_off_its_own_banks():
                 assert slabs.shared_bytes <= 99 << 10
 
 
-@each_kind
+@pytest.mark.parametrize(("kind", "dtype"), [*zip(KINDS, DTYPES, strict=True), ("gather", "int8")])
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
-def test_the_kernels_compile(kind, capability):
-    dtype = DTYPES[KINDS.index(kind)]
+def test_the_kernels_compile(kind, dtype, capability):
     for view in (unchanged((64, 256, 7, 7)), turned_filter((64, 64, 3, 3))):
         source = copy_of(view, kind, dtype).launch().source()
         assert nvrtc.compile_cubin(source, capability).startswith(b"\x7fELF")
