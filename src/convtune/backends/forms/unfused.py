@@ -43,7 +43,9 @@ class Unfused(Algorithm):
 
     def fastest_possible(self, problem: Problem) -> float:
         hardware = hardware_of(problem.device)
-        return hardware.floor(plain_problem(problem)) + finish_seconds(problem, hardware)
+        # Only convtune's kernels come near the floor on groups, and they have the epilogue inside.
+        running = hardware.floor(plain_problem(problem)) * (1.1 if problem.groups == 1 else 3)
+        return running + hardware.launch_seconds + finish_seconds(problem, hardware)
 
     def refine(
         self, problem: Problem, ranked: Sequence[Config], limits: Limits

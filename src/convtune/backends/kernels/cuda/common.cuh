@@ -11,8 +11,8 @@ template <bool IS_WHOLE> struct SumOf { using Type = float; };
 template <> struct SumOf<true> { using Type = int; };
 using Sum = SumOf<IS_INT8>::Type;
 
-// A kernel's first statement. The next kernel's blocks come only once all of this one's have got
-// here, so they take no room that this one needs; and only one kernel at a time is left waiting.
+// Before a kernel touches global memory. The next kernel's blocks come only once all of this one's
+// have got here, so they take no room that this one needs, and only one kernel is left waiting.
 INLINE void take_turn() {
   wait_for_previous_kernel();
   let_next_kernel_start();

@@ -103,9 +103,10 @@ struct Patch {
         float values[TOGETHER];
 #pragma unroll
         for (int i = first; i < first + TOGETHER; ++i) {
-          values[i - first] = terms[POINTS_LEFT ? i % 2 : i / 2](sums[4 * octet + i], side[i - first]);
+          const Terms& own = terms[POINTS_LEFT ? i % 2 : i / 2];
+          values[i - first] = own.before_activation(sums[4 * octet + i], side[i - first]);
         }
-        Vector<TOGETHER>::of(values).store(place);
+        activated<TOGETHER>(values).store(place);
       }
     }
   }

@@ -203,8 +203,7 @@ run(const Arguments args, GRID_CONSTANT TensorMap source, GRID_CONSTANT TensorMa
     publish_barriers();
   }
   __syncthreads();
-  let_next_kernel_start();
-  wait_for_previous_kernel();
+  take_turn();
 
   if (warp < 4 * WARPGROUPS) compute_tiles(shared, args, warp);
   else if (is_elected_lane()) fill_stages(shared, args, source, filter);
