@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from convtune.decision import Decision, Trial
     from convtune.epilogue import Epilogue
     from convtune.functional import conv, conv_transpose, fused_conv
-    from convtune.integrations.torch.freezing import optimize
+    from convtune.integrations.torch.freezing.optimize import optimize
     from convtune.integrations.torch.hooks import disable, enable, enabled, is_enabled
     from convtune.log.reader import read_log
     from convtune.log.values import InvalidLog, LogRecord, LogResult

@@ -161,12 +161,21 @@ def fused_conv(
     if not is_batched:
         x, side = x.unsqueeze(0), None if side is None else side.unsqueeze(0)
     window, channels, channels_last = _fused_geometry(x, weight, stride, padding, dilation, groups)
-    scales = (
+    call = FusedCall(
+        x,
+        weight,
+        bias,
+        side,
         *fused_front.split_scale("scale", scale, channels, x),
         *fused_front.split_scale("side_scale", side_scale, channels, x),
+        *window,
+        groups,
+        activation,
+        negative_slope,
+        channels_last,
+        algorithm,
     )
-    rest = (groups, activation, negative_slope, channels_last, algorithm)
-    out = fused_front.run(FusedCall(x, weight, bias, side, *scales, *window, *rest))
+    out = fused_front.run(call)
     return out if is_batched else out.squeeze(0)
 
 

@@ -225,7 +225,9 @@ def _side_input(
     if isinstance(scale, torch.Tensor) and not scale.any():
         return None
     if side is None:
-        raise InvalidProblem(f"side_input is needed unless side_input_scale is 0, and it is {scale}")
+        raise InvalidProblem(
+            f"side_input is needed unless side_input_scale is 0, and it is {scale}"
+        )
     conventions.check_tensors(side_input=side)
     raise InvalidProblem(
         f"side_input must have the output's shape: that is {shape} in {data_format}, "
