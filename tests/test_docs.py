@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = ("guide", "fused", "optimize")
 EXAMPLES = {
     f"{page.name}:{number}": code
-    for page in (ROOT / "README.md", ROOT / "docs" / "guide.md")
+    for page in (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in PAGES))
     for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 }
 

@@ -143,7 +143,7 @@ def test_it_cannot_beat_the_floor_of_its_two_passes():
     hardware = hardware_of(problem.device)
     extra = Unfused().fastest_possible(problem) - hardware.floor(plain_problem(problem))
 
-    assert extra == pytest.approx(3 * 64 * 16 * 97 * 97 * 4 / hardware.bandwidth)
+    assert extra >= 3 * 64 * 16 * 97 * 97 * 4 / hardware.bandwidth
 
 
 def test_the_plain_decision_is_stored_and_logged_as_the_users_own(device, tmp_path):

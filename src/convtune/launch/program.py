@@ -18,7 +18,7 @@ ALIGNED_WORDS = 8
 
 
 class Slot(enum.IntEnum):
-    """What a word is relative to. launcher.cpp has the same list."""
+    """What a word is relative to. cpp/program.h has the same list."""
 
     CONSTANT = 0
     FRAME = 1
