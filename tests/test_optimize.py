@@ -198,6 +198,21 @@ def through_an_alias(m, x):
     return earlier + 1
 
 
+def through_dropout(m, x):
+    y = m.a(x)
+    F.dropout(y, training=False).relu_()
+    F.dropout2d(y, p=0).sub_(1)
+    return y
+
+
+def through_undeclared_aliases(m, x):
+    y = m.a(x)
+    y.type_as(x).relu_()
+    torch.einsum("nchw->nhwc", y).sub_(1)
+    torch.broadcast_tensors(y, x)[0].mul_(2)
+    return y
+
+
 def side_changed_meanwhile(m, x):
     side = x * 2
     y = m.a(side)
@@ -217,6 +232,8 @@ def branching(m, x):
 
 TRICKY = {
     "through an alias": through_an_alias,
+    "through dropout": through_dropout,
+    "through undeclared aliases": through_undeclared_aliases,
     "side changed meanwhile": side_changed_meanwhile,
     "input overwritten": input_overwritten,
     "view": lambda m, x: m.a(x).relu().view(x.size(0), -1),
@@ -254,6 +271,14 @@ def test_results_share_no_memory_that_the_originals_do_not():
     assert [result.unique().item() for result in results] == [0, 1, 2, 3]
     assert torch.equal(x, before)
     assert_same(optimized, model, x)
+
+
+def test_an_input_with_gaps_is_traced_with_them():
+    model, whole = Net(lambda m, x: m.a(x.contiguous().relu_())), image()
+    x, before = whole[..., 1::2], whole.clone()
+
+    torch.testing.assert_close(convtune.optimize(model, x, layout=LAST)(x), model(x))
+    assert torch.equal(whole, before)
 
 
 def test_an_overwritten_input_may_not_overlap_another():
@@ -416,7 +441,7 @@ def test_keywords_and_nested_results():
         optimized(image(), flip=object())
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.filterwarnings("ignore:.*weight_norm", "ignore:.*assigned during export")
 def test_the_original_and_the_result_are_independent():
     model, x = Net(block), image()
     nn.utils.weight_norm(model.a)

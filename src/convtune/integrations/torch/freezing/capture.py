@@ -11,7 +11,8 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import TreeSpec
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import TreeSpec, tree_leaves
 
 from convtune import arguments
 from convtune.errors import ConvtuneError, summary
@@ -23,6 +24,11 @@ _WITH_NUMERIC_PADDING = {
     aten.conv2d.padding: aten.conv2d.default,
     aten.conv3d.padding: aten.conv3d.default,
 }
+_DROPOUTS = [
+    getattr(aten, f"{kind}dropout{in_place}").default
+    for kind in ("", "feature_", "alpha_", "feature_alpha_")
+    for in_place in ("", "_")
+]
 
 
 class CannotOptimize(ConvtuneError, ValueError):
@@ -77,11 +83,16 @@ def _export(
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use.
-            program = torch.export.export(model, args, kwargs, strict=False)
+            program: ExportedProgram = torch.export.export(model, args, kwargs, strict=False)
+            aliasing = set()
             for module in program.graph_module.modules():
                 if isinstance(module, GraphModule):
-                    _spell_out_padding(module)
-            return program.run_decompositions({})
+                    _spell_out_padding(module.graph)
+                    _keep_dropout_an_alias(module.graph)
+                    module.recompile()
+                    aliasing |= {node.target for node in module.graph.nodes if _hides_alias(node)}
+            known: Any = torch.export.default_decompositions() if aliasing else {}
+            program = program.run_decompositions({op: known[op] for op in aliasing if op in known})
     except Exception as error:
         raise CannotOptimize(
             f"torch.export cannot export {type(model).__name__} ({summary(error)}). The usual "
@@ -89,11 +100,34 @@ def _export(
             "or torch.where, optimize the submodules around it, or use convtune.enable(), which "
             "needs no export"
         ) from error
+    return program
 
 
-def _spell_out_padding(module: GraphModule) -> None:
+def _hides_alias(node: Node) -> bool:
+    """As type_as and einsum can. Left whole, such an operator loses later writes to its result."""
+
+    def memory_of(each: Node) -> set[StorageWeakRef]:
+        tensors = [t for t in tree_leaves(each.meta.get("val")) if isinstance(t, torch.Tensor)]
+        return {StorageWeakRef(t.untyped_storage()) for t in tensors if t.layout == torch.strided}
+
+    called = nodes.operator_of(node)
+    if called is None or any(result.alias_info for result in called._schema.returns):
+        return False
+    return any(memory_of(node) & memory_of(operand) for operand in node.all_input_nodes)
+
+
+def _keep_dropout_an_alias(graph: Graph) -> None:
+    """Idle dropout returns its input. Export makes that a copy, and loses later writes to it."""
+    for node in graph.nodes:
+        if nodes.calls(node, *_DROPOUTS):
+            source, probability, is_training = nodes.arguments_of(node).values()
+            if not (probability and is_training):
+                node.target, node.args, node.kwargs = aten.alias.default, (source,), {}
+
+
+def _spell_out_padding(graph: Graph) -> None:
     """CUDA's autocast reaches padding="same" only inside the operator, where no trace sees it."""
-    named = [node for node in module.graph.nodes if nodes.calls(node, *_WITH_NUMERIC_PADDING)]
+    named = [node for node in graph.nodes if nodes.calls(node, *_WITH_NUMERIC_PADDING)]
     for node in named:
         given = nodes.arguments_of(node)
         source, taps = given["input"], given["weight"].meta["val"].shape[2:]
@@ -105,5 +139,3 @@ def _spell_out_padding(module: GraphModule) -> None:
         node.target = _WITH_NUMERIC_PADDING[node.target]
         node.args = tuple((given | {"input": source, "padding": [0] * len(taps)}).values())
         node.kwargs = {}
-    if named:
-        module.recompile()

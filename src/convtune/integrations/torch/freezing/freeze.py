@@ -54,8 +54,16 @@ def freeze(model: torch.nn.Module, call: Call, layout: Layout | None, pool: Pool
 
 def _copied(call: Call) -> Call:
     """The model may overwrite its inputs, and export takes one tensor given twice for one input."""
-    copy: Call = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), call)
+    copy: Call = tree_map_only(torch.Tensor, _twin, call)
     return copy
+
+
+def _twin(tensor: torch.Tensor) -> torch.Tensor:
+    """With the very same strides, which decide whether contiguous() and reshape() copy."""
+    shape, strides = tensor.shape, tensor.stride()
+    span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    memory = tensor.detach().as_strided([span if tensor.numel() else 0], [1])
+    return memory.clone().as_strided(shape, strides).detach()
 
 
 def _run_original(model: torch.nn.Module, call: Call) -> list[Any]:

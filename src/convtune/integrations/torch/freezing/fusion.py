@@ -13,7 +13,7 @@ from convtune.integrations.torch.freezing.layer import Layer, fused_layer, recog
 from convtune.integrations.torch.freezing.nodes import aten
 
 _SUBTRACTED_FROM = (aten.rsub.Scalar, aten.rsub.Tensor)
-_SIGNS = {aten.add.Tensor: 1} | dict.fromkeys((aten.sub.Tensor, *_SUBTRACTED_FROM), -1)
+_SUMS = (aten.add.Tensor, aten.sub.Tensor, *_SUBTRACTED_FROM)
 _ACTIVATIONS: dict[object, Activation] = {
     aten.relu.default: "relu",
     aten.relu6.default: "relu6",
@@ -111,14 +111,14 @@ def _as_activation(node: Node) -> Activation | None:
 
 def _as_sum(node: Node, value: Node) -> tuple[float, Any, float] | None:
     """a, other and b, where the node is a * value + b * other."""
-    if not nodes.calls(node, *_SIGNS):
+    if not nodes.calls(node, *_SUMS):
         return None
     first, second, alpha = nodes.arguments_of(node).values()
     if node.target in _SUBTRACTED_FROM:
         first, second = second, first
     if first is second or not isinstance(alpha, int | float) or alpha == 0:
         return None
-    factor = float(_SIGNS[node.target] * alpha)
+    factor = float(alpha if node.target is aten.add.Tensor else -alpha)
     return (1.0, second, factor) if first is value else (factor, first, 1.0)
 
 

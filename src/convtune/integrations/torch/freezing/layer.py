@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch.fx import Graph, Node
 
-from convtune.arguments import DTYPES
+from convtune import arguments
 from convtune.epilogue import Activation
 from convtune.integrations.torch import operator
 from convtune.integrations.torch.freezing import nodes
@@ -52,7 +52,7 @@ class Layer:
         return folded if peaks.abs().max() <= torch.finfo(self.dtype).max else None
 
     def folded_weight(self) -> torch.Tensor:
-        by_group = self.weight.double().unflatten(0, (self.groups, -1))
+        by_group: torch.Tensor = self.weight.double().unflatten(0, (self.groups, -1))
         shape = (self.groups, 1, -1) if self.transposed else (self.groups, -1, 1)
         scale = self.scale.view(*shape, *[1] * len(self.stride))
         return (by_group * scale).flatten(0, 1).to(self.dtype)
@@ -77,11 +77,11 @@ def recognise(node: Node) -> tuple[Layer, Node] | None:
     x, weight = nodes.traced(given["input"]), unrounded(weight)
     if x is None or x.dim() != weight.dim() or 0 in (x.numel(), out.numel()):
         return None
-    if out.dtype not in DTYPES.values() or out.device.type not in ("cpu", "cuda"):
+    if out.dtype not in arguments.DTYPES.values() or out.device.type not in ("cpu", "cuda"):
         return None
 
     def per_axis(name: str) -> tuple[int, ...]:
-        return tuple(given[name]) * ((out.dim() - 2) // len(given[name]))
+        return arguments.per_axis(name, given[name], out.dim() - 2, 0)
 
     stride, low, high = per_axis("stride"), per_axis("padding"), per_axis("high")
     if given["transposed"]:

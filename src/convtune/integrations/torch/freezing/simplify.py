@@ -48,6 +48,8 @@ def drop_copies(graph: Graph) -> None:
 
 
 def _copied(node: Node) -> Node | None:
+    if nodes.calls(node, aten.alias.default, aten.detach.default):
+        return node.all_input_nodes[0]
     if nodes.calls(node, aten.clone.default):
         # Without a shared rearrangement, each user might make its own.
         is_shared = len(node.users) > 1 and node.kwargs.get("memory_format") is not None
