@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
 import convtune
-from convtune import ConvtuneError
+from convtune import CannotOptimize
 from convtune.integrations.torch.freezing import contest
 
 LAST, FIRST = "channels_last", "channels_first"
@@ -72,7 +72,7 @@ def image(batch=2, **options):
 
 
 def operations(optimized):
-    return Counter(re.findall(r"torch\.ops\.\w+\.(\w+)", optimized.code))
+    return Counter(re.findall(r"(?:torch\.ops\.\w+\.|_call_)(\w+)", optimized.code))
 
 
 def assert_same(optimized, model, *args, tolerance=1e-4, **kwargs):
@@ -285,7 +285,7 @@ def test_an_overwritten_input_may_not_overlap_another():
     x = image()
     optimized = checked(Net(lambda m, x, y: m.a(x.relu_()) + y), x, x)
 
-    with pytest.raises(ConvtuneError, match="changes input 0 in place"):
+    with pytest.raises(CannotOptimize, match="changes input 0 in place"):
         optimized(x, x)
 
 
@@ -412,7 +412,7 @@ def test_other_sizes_work(example):
 
     for x in (image(1), image(2), torch.randn(3, 8, 5, 5), image(0)):
         assert_same(optimized, model, x)
-    with pytest.raises(ConvtuneError, match=r"itself fails on .*\[2, 7, 6, 8\]"):
+    with pytest.raises(CannotOptimize, match=r"itself fails on .*\[2, 7, 6, 8\]"):
         optimized(image()[:, 1:])
 
 
@@ -437,7 +437,7 @@ def test_keywords_and_nested_results():
     assert_same(optimized, model, **example)
     assert_same(optimized, model, **example | {"flip": False})
     assert_same(optimized, model, image())
-    with pytest.raises(ConvtuneError, match="got object"):
+    with pytest.raises(CannotOptimize, match="got object"):
         optimized(image(), flip=object())
 
 
@@ -480,7 +480,7 @@ def test_it_copies_and_saves_and_records_no_gradients():
     assert_same(copy.deepcopy(optimized).to("cpu"), model, image())
     assert_same(torch.load(file, weights_only=False), model, image())
     assert not optimized(image(requires_grad=True)).requires_grad
-    with pytest.raises(ConvtuneError, match="move the original"):
+    with pytest.raises(CannotOptimize, match="move the original"):
         optimized.half()
 
 
@@ -490,7 +490,7 @@ def test_it_is_captured_in_a_cuda_graph(tuned):
     optimized = convtune.optimize(model, x, layout=LAST)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         out = optimized(x)
-        with pytest.raises(ConvtuneError, match="once before the capture"):
+        with pytest.raises(CannotOptimize, match="once before the capture"):
             optimized(x[:1])
 
     x.normal_()
@@ -516,7 +516,7 @@ def partly_training():
     ],
 )
 def test_a_refusal_says_what_to_do(make, message):
-    with pytest.raises(ConvtuneError, match=message):
+    with pytest.raises(CannotOptimize, match=message):
         convtune.optimize(make(), image())
 
 

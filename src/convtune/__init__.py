@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from convtune.errors import (
+    CannotOptimize,
     ConvtuneError,
     ConvtuneWarning,
     InvalidProblem,
@@ -32,7 +33,7 @@ _HOMES = {
     "decision": ("Decision", "Trial"),
     "epilogue": ("Epilogue",),
     "functional": ("conv", "conv_transpose", "fused_conv"),
-    "integrations.torch.freezing": ("optimize",),
+    "integrations.torch.freezing.optimize": ("optimize",),
     "integrations.torch.hooks": ("disable", "enable", "enabled", "is_enabled"),
     "log.reader": ("read_log",),
     "log.values": ("InvalidLog", "LogRecord", "LogResult"),
@@ -42,6 +43,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "CannotOptimize",
     "ConvtuneError",
     "ConvtuneWarning",
     "Decision",

@@ -17,6 +17,10 @@ class InvalidWorkload(ConvtuneError, ValueError):
     """A workload cannot be found or read."""
 
 
+class CannotOptimize(ConvtuneError, ValueError):
+    """A model cannot be frozen, or not for these inputs. The message says what to do."""
+
+
 class Unsupported(ConvtuneError):
     """An algorithm cannot run this problem. The message says why."""
 

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import TreeSpec, tree_leaves
 
 from convtune import arguments
-from convtune.errors import ConvtuneError, summary
+from convtune.errors import CannotOptimize, summary
 from convtune.integrations.torch.freezing import nodes
 from convtune.integrations.torch.freezing.nodes import aten
 
@@ -29,10 +29,6 @@ _DROPOUTS = [
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
     for in_place in ("", "_")
 ]
-
-
-class CannotOptimize(ConvtuneError, ValueError):
-    """A model cannot be frozen, or not for these inputs. The message says what to do."""
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Graph
 from torch.utils._pytree import TreeSpec, tree_leaves, tree_map_only
 
-from convtune.errors import ConvtuneWarning, summary
+from convtune.errors import CannotOptimize, ConvtuneWarning, summary
 from convtune.integrations.torch.freezing import nodes, simplify
-from convtune.integrations.torch.freezing.capture import CannotOptimize, capture
+from convtune.integrations.torch.freezing.capture import capture
 from convtune.integrations.torch.freezing.constants import Pool, fold_constants
 from convtune.integrations.torch.freezing.contest import faster_layout
 from convtune.integrations.torch.freezing.fusion import fuse

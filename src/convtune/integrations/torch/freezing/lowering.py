@@ -10,7 +10,7 @@ from convtune.integrations.torch.freezing import nodes
 from convtune.integrations.torch.freezing.constants import Pool
 from convtune.integrations.torch.freezing.layer import OWN_CONVOLUTION, Layer, layers_of
 from convtune.integrations.torch.freezing.strides import with_strides
-from convtune.integrations.torch.fused_operator import fused_conv_inference
+from convtune.integrations.torch.fused_operator import call_fused_conv_inference
 from convtune.layouts import Layout, dense_strides, in_layout
 
 
@@ -62,7 +62,7 @@ def _call_operator(node: Node, layer: Layer, layout: Layout) -> None:
     else:
         scales = (1.0, None, layer.side_scale, None)
         activation = (layer.activation, float(layer.negative_slope))
-        node.target = fused_conv_inference
+        node.target = call_fused_conv_inference
         node.args = (source, weight, bias, side, *scales, *window, *activation, last)
 
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch.utils._pytree import tree_flatten
 
-from convtune.integrations.torch.freezing.capture import CannotOptimize
+from convtune.errors import CannotOptimize
 from convtune.integrations.torch.freezing.freeze import Call, Frozen
 from convtune.integrations.torch.freezing.variants import Variants, current_autocast
 from convtune.layouts import Layout

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from convtune import arguments
-from convtune.integrations.torch.freezing.capture import CannotOptimize
+from convtune.errors import CannotOptimize
 from convtune.integrations.torch.freezing.freeze import Call
 from convtune.integrations.torch.freezing.module import OptimizedModel
 from convtune.layouts import LAYOUTS, Layout

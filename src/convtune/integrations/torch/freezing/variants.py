@@ -14,8 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from convtune import torch_flags
-from convtune.errors import summary
-from convtune.integrations.torch.freezing.capture import CannotOptimize
+from convtune.errors import CannotOptimize, summary
 from convtune.integrations.torch.freezing.constants import Pool
 from convtune.integrations.torch.freezing.freeze import Call, Frozen, freeze
 from convtune.layouts import Layout
