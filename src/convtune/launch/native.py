@@ -5,13 +5,7 @@ once for each PyTorch installation, into the folder that PyTorch keeps for such 
 """
 
 import ctypes
-import hashlib
-import os
-import platform
-import shlex
-import shutil
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -21,13 +15,12 @@ import torch
 
 from convtune import notices
 from convtune.errors import LibraryError, summary
-from convtune.files import replacing
-from convtune.settings import Settings, user_cache_dir
+from convtune.launch.building import Recipe, find_or_build
+from convtune.settings import Settings
 
 _SOURCE = Path(__file__).with_name("launcher.cpp")
 _HEADERS = _SOURCE.with_name("cpp")
 _TORCH = Path(torch.__file__).parent
-_BUILD_TIMEOUT_SECONDS = 600
 _TENSOR_TO_PYTHON = "_Z16THPVariable_WrapRKN2at10TensorBaseE"  # THPVariable_Wrap(TensorBase const&)
 
 _lock = threading.Lock()
@@ -90,7 +83,7 @@ def load(settings: Settings) -> ctypes.CDLL:
     with _lock:
         if _launcher is None and _failure is None:
             try:
-                _launcher = _open(_find_or_build(settings))
+                _launcher = _open(find_or_build(_recipe(), settings))
             except (OSError, subprocess.SubprocessError, LibraryError) as error:
                 _failure = f"convtune's native launcher is not available: {summary(error)}"
         if _launcher is None:
@@ -98,49 +91,15 @@ def load(settings: Settings) -> ctypes.CDLL:
         return _launcher
 
 
-def _find_or_build(settings: Settings) -> Path:
-    if sys.platform != "linux":
-        raise LibraryError(f"it is built on Linux only, and this is {sys.platform}")
-    identity = (torch.__version__, torch.version.git_version, platform.machine(), _flags())
-    sources = b"".join(path.read_bytes() for path in (_SOURCE, *sorted(_HEADERS.glob("*.h"))))
-    digest = hashlib.sha256(sources + repr(identity).encode()).hexdigest()[:16]
-    extensions = os.environ.get("TORCH_EXTENSIONS_DIR")
-    shared = Path(extensions) if extensions else user_cache_dir().with_name("torch_extensions")
-    places = [
-        folder / f"launcher-{digest}.so" for folder in (shared / "convtune", settings.cache_dir)
-    ]
-    for path in places:
-        if os.access(path, os.R_OK):
-            return path
-    found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
-    if not (compiler := shlex.split(os.environ.get("CXX") or found)):
-        raise LibraryError("it needs a C++ compiler, and none is on PATH or in CXX")
-    if settings.verbose:
-        notices.say("compiling the launcher for this PyTorch installation (once)")
-    try:
-        return _build(compiler, places[0])
-    except OSError:  # A home folder that cannot be written.
-        return _build(compiler, places[1])
-
-
-def _flags() -> list[str]:
+def _recipe() -> Recipe:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return ["-O1", "-std=c++20", "-shared", "-fPIC", "-fvisibility=hidden", "-w", abi]
-
-
-def _build(compiler: list[str], path: Path) -> Path:
-    with replacing(path) as draft:
-        draft.touch()
-        command = [*compiler, *_flags(), f"-I{_TORCH / 'include'}", str(_SOURCE), "-o", str(draft)]
-        command += [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=_BUILD_TIMEOUT_SECONDS
-        )
-        if done.returncode:
-            errors = [line for line in done.stderr.splitlines() if "error" in line]
-            reason = errors[0] if errors else f"exit status {done.returncode}"
-            raise LibraryError(f"{compiler[0]} failed ({reason})")
-    return path
+    return Recipe(
+        _SOURCE,
+        "the launcher for this PyTorch installation",
+        identity=(torch.__version__, torch.version.git_version, abi),
+        options=[abi, f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"],
+        headers=sorted(_HEADERS.glob("*.h")),
+    )
 
 
 def _open(path: Path) -> ctypes.CDLL:
