@@ -13,10 +13,12 @@ LAYERS = [
     "cli",
     "bench",
     "__init__",
+    "jax",
     "tensorflow_style",
     "functional",
     "integrations",
     "formats",
+    "rewriter",
     "runtime",
     "log",
     "store",
@@ -85,6 +87,21 @@ torch.cuda._lazy_init = torch.cuda.init = lambda: sys.exit("CUDA was started")
 from convtune import *
 assert not torch.cuda.is_initialized() and "torch._dynamo" not in sys.modules
 """)
+
+
+def test_submodules_load_on_first_use_and_a_missing_extra_is_named():
+    done = run_python("""
+import sys
+import convtune
+assert convtune.rewriter.rewrite and not {"jax", "torch"} & sys.modules.keys()
+sys.modules["jax"] = None
+try:
+    convtune.jax
+except ImportError as error:
+    print(error)
+""")
+
+    assert "pip install 'convtune[jax]'" in done.stdout
 
 
 def test_every_public_name_exists():

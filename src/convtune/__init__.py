@@ -80,6 +80,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("jax", "rewriter"):  # Not in __all__, so that import * needs no JAX.
+        return importlib.import_module(f"convtune.{name}")
     for module, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(f"convtune.{module}"), name)

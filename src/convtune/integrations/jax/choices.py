@@ -1,0 +1,171 @@
+"""Who runs a convolution: looked up in memory, then on disk, and contested if the mode allows."""
+
+import dataclasses
+import json
+import os
+import re
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jaxlib.version
+import torch
+
+from convtune import notices
+from convtune.backends import registry
+from convtune.decision import Trial
+from convtune.errors import LibraryError, NoAlgorithmWorked, NotTuned, summary
+from convtune.integrations.jax import handler, plans
+from convtune.integrations.jax.contest import hold_contest
+from convtune.integrations.jax.convolution import Convolution, Rerouted
+from convtune.problem import Problem
+from convtune.runtime import decisions, progress, state
+from convtune.settings import EFFORTS, Settings
+from convtune.store.key import Key
+from convtune.store.verdicts import Verdict, Verdicts
+from convtune.tuning.trial import is_out_of_memory
+
+_XLA_DETERMINISM = re.compile(
+    r"--xla_gpu_(deterministic_ops|exclude_nondeterministic_ops)(=(true|1))?", re.IGNORECASE
+)
+
+_lock = threading.Lock()
+_chosen: dict[tuple[Convolution, str, Settings], Rerouted | None] = {}
+state.on_change(_chosen.clear)
+
+
+def choose(convolution: Convolution, platform: str, settings: Settings) -> Rerouted | None:
+    """None leaves the convolution to XLA."""
+    if decisions.is_inside_convtune():  # A user's candidate is calling JAX.
+        return None
+    with _lock:
+        if (place := (convolution, platform, settings)) in _chosen:
+            return _chosen[place]
+        # A new thread has none of the caller's JAX contexts: no trace, mesh, scope or debugging.
+        with ThreadPoolExecutor(1, "convtune") as thread:
+            choice = _chosen[place] = thread.submit(_choose, *place).result()
+        return choice
+
+
+def _choose(convolution: Convolution, platform: str, settings: Settings) -> Rerouted | None:
+    if not convolution.readings():
+        return None
+    if settings.deterministic is None and any(map(_XLA_DETERMINISM.fullmatch, _xla_flags())):
+        settings = dataclasses.replace(settings, deterministic=True)
+    try:
+        handler.load(settings)
+        with jax.enable_x64(convolution.general.dtype == "float64"):
+            return _Choice(convolution, _devices(platform), settings).make()
+    except Exception as error:
+        is_expected = isinstance(
+            error, LibraryError | NoAlgorithmWorked | jax.errors.JaxRuntimeError
+        )
+        if not (is_expected or is_out_of_memory(error)):
+            raise
+        # Nothing is stored: another process may have the memory or the compiler.
+        notices.warn_once("left to XLA", f"XLA runs {convolution} untuned. {summary(error)}")
+        return None
+    finally:
+        if platform == "cuda" and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+
+
+def _devices(platform: str) -> dict[torch.device, Any]:
+    """JAX's device for each of PyTorch's. The first is the one to measure on."""
+    if platform == "cuda" and (torch.version.cuda is None or not torch.cuda.is_available()):
+        raise LibraryError("convtune takes CUDA's libraries from PyTorch, which sees no GPU")
+    try:
+        devices = jax.local_devices(backend=platform)
+    except RuntimeError as error:  # The program is being lowered for another machine.
+        raise LibraryError(summary(error)) from None
+    if platform == "cpu":
+        return {torch.device("cpu"): devices[0]}
+    if len(kinds := sorted({device.device_kind for device in devices})) > 1:
+        raise LibraryError(f"JAX's GPUs must be of one model, got {', '.join(kinds)}")
+    return {torch.device("cuda", device.local_hardware_id): device for device in devices}
+
+
+def _xla_flags() -> list[str]:
+    """Those that can change what XLA makes of a convolution."""
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    return sorted(flag for flag in flags if flag.startswith(("--xla_gpu", "--xla_cpu")))
+
+
+class _Choice:
+    def __init__(
+        self, convolution: Convolution, devices: dict[torch.device, Any], settings: Settings
+    ) -> None:
+        self._convolution, self._devices, self._settings = convolution, devices, settings
+        self._device = next(iter(devices))
+        self._field = [
+            (reading, convolution.problem(reading, self._device))
+            for reading in convolution.readings()
+        ]
+        self._plans: dict[Problem, plans.Installed | None] = {}
+
+    def make(self) -> Rerouted | None:
+        if (verdict := self._verdict()) is None or verdict.winner is None:
+            return None
+        reading, problem = self._field[verdict.winner]
+        return None if (plan := self._plan(problem)) is None else Rerouted(reading, plan)
+
+    def _verdict(self) -> Verdict | None:
+        settings, key = self._settings, self._key()
+        store = Verdicts(settings.cache_dir)
+        least = EFFORTS.index(settings.effort) if settings.mode == "tune" else 0
+        if (verdict := store.load(key)) is not None and EFFORTS.index(verdict.effort) >= least:
+            state.count(hits=verdict.winner is None)  # A winner's decision counts for itself.
+            return verdict
+        if settings.mode == "strict":
+            raise NotTuned(
+                f"mode is strict, and {settings.cache_dir} holds no verdict on "
+                f"{self._convolution}; run once in mode tune, with the same settings"
+            )
+        if settings.mode == "cached":
+            return None
+        store.save(key, verdict := self._contest())
+        return verdict
+
+    def _contest(self) -> Verdict:
+        settings, first = self._settings, self._field[0][1]
+        with decisions.measuring(first, settings), progress.notice_if_slow(first, settings):
+            # The decisions that are made on the way count their own time.
+            started = time.perf_counter() - state.stats().tuning_seconds
+            device = self._devices[self._device]
+            verdict = hold_contest(
+                self._convolution, self._field, self._plan, device, settings.effort
+            )
+            state.count(seconds=time.perf_counter() - state.stats().tuning_seconds - started)
+        return verdict
+
+    def _plan(self, problem: Problem) -> plans.Installed | None:
+        if problem not in self._plans:
+            plan = None
+            if (decision := decisions.decide(problem, self._settings)) is not None:
+                plan = plans.install(decision, self._settings, list(self._devices))
+                if plan is None and any(map(_lacked_memory, decision.trials)):
+                    raise MemoryError(f"too little memory was free to tune {problem}")
+            self._plans[problem] = plan
+        return self._plans[problem]
+
+    def _key(self) -> Key:
+        convolution, first = self._convolution, self._field[0][1]
+        key = Key.of(first, decisions.limits_of(self._settings), registry.all_algorithms())
+        versions = {
+            "jax": jax.__version__,
+            "jaxlib": jaxlib.version.__version__,
+            "xla": _xla_flags(),
+        }
+        call = dataclasses.asdict(convolution.general) | {
+            "operand_dtype": convolution.operand_dtype,
+            "precision": [each.name for each in convolution.precision],
+            "tf32": first.tf32,
+            "readings": [str(problem) for _, problem in self._field],
+        }
+        return Key(key.environment | versions, key.limits, json.loads(json.dumps(call)))
+
+
+def _lacked_memory(trial: Trial) -> bool:
+    return trial.failure is not None and trial.failure.kind == "memory"

@@ -1,0 +1,119 @@
+"""Times XLA's own convolution beside each reading of it, steps included, on fresh random data."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from convtune import notices
+from convtune.hardware import hardware_of
+from convtune.integrations.jax.convolution import Convolution, Rerouted
+from convtune.integrations.jax.plans import Installed
+from convtune.integrations.jax.stopwatch import Stopwatch
+from convtune.problem import Problem
+from convtune.rewriter import Reading
+from convtune.settings import Effort
+from convtune.store.verdicts import Entry, Verdict
+from convtune.tuning.case import tolerance
+from convtune.tuning.search import BUDGETS
+
+# XLA's time must be this many of convtune's: what it keeps, it may still fuse with its neighbours.
+MARGIN = 1.05
+_CPU_HANDICAP = 1.5  # Inside a program, PyTorch's threads and XLA's contend for the cores.
+
+_DISTINCT_VALUES = 1_000_003  # A prime, so that no row of an array repeats another.
+# Plans have passed the tuner's strict check. This one must allow for XLA's own algorithms too.
+_LEAST_TOLERANCE = 1e-3
+_CLOCKS_DIFFER = 1.2  # At most, between the tuner's timer and a stopwatch.
+_LONG_RUN_SECONDS = 0.02
+
+
+def hold_contest(
+    convolution: Convolution,
+    field: Sequence[tuple[Reading, Problem]],
+    plan_for: Callable[[Problem], Installed | None],
+    device: Any,
+    effort: Effort,
+) -> Verdict:
+    """`device` is JAX's name for the device of the problems."""
+    first = field[0][1]
+    hardware, general = hardware_of(first.device), convolution.general
+    margin = MARGIN * (_CPU_HANDICAP if first.device.type == "cpu" else 1)
+    scale = first.reduction_length**-0.25  # Results are then of about unit size.
+    operands = [
+        random_array(shape, convolution.operand_dtype, device, scale)
+        for shape in (general.lhs_shape, general.rhs_shape)
+    ]
+
+    def stopwatch(function: Callable[[jax.Array, jax.Array], jax.Array]) -> Stopwatch:
+        return Stopwatch(function, operands, first.device, hardware.floor(first))
+
+    own = stopwatch(convolution.by_xla)
+    expected = own.result()
+    own_seconds = own.seconds()
+
+    entries: list[Entry] = []
+    finalists: dict[int | None, Stopwatch] = {None: own}
+    for index, (reading, problem) in enumerate(field):
+        chain, failure = None, None
+        if margin * hardware.floor(problem) > own_seconds:
+            failure = "not tried: XLA's time is too near the floor"
+        elif (plan := plan_for(problem)) is None:
+            failure = "no candidate that passed is a list of C calls"
+        else:
+            chain = plan.trial.chain
+            if margin * (seconds := plan.trial.seconds or 0.0) > _CLOCKS_DIFFER * own_seconds:
+                failure = f"not tried: the plan alone takes {seconds * 1e6:.1f} us"
+            elif failure := _mismatch(
+                rival := stopwatch(Rerouted(reading, plan)), expected, problem
+            ):
+                notices.warn_once("mismatch", f"{chain} is out for {convolution}: {failure}")
+            else:
+                finalists[index] = rival
+        entries.append(Entry(str(problem), chain, failure=failure))
+
+    rounds = 1 if own_seconds > _LONG_RUN_SECONDS else BUDGETS[effort].final_rounds
+    times = in_turns(finalists, rounds) if len(finalists) > 1 else {None: own_seconds}
+    for place, seconds in times.items():
+        if place is not None:
+            entries[place] = Entry(entries[place].problem, entries[place].chain, seconds)
+    winner = min(times, key=lambda place: times[place] * (1 if place is None else margin))
+    return Verdict(effort, times[None], tuple(entries), winner)
+
+
+def in_turns(stopwatches: dict[Any, Stopwatch], rounds: int) -> dict[Any, float]:
+    """Medians. A drifting clock or a busy neighbour hits all alike."""
+    samples = [[each.seconds() for each in stopwatches.values()] for _ in range(rounds)]
+    medians = map(statistics.median, zip(*samples, strict=True))
+    return dict(zip(stopwatches, medians, strict=True))
+
+
+def random_array(shape: Sequence[int], dtype: str, device: Any, scale: float = 1.0) -> Any:
+    """Drawn on the host, which spares a compilation, by a generator that is nobody else's."""
+    count = min(math.prod(shape), _DISTINCT_VALUES)
+    values = scale * np.random.default_rng().standard_normal(count)
+    return jax.device_put(np.resize(values.astype(jnp.dtype(dtype)), shape), device)
+
+
+@jax.jit
+def difference(got: jax.Array, wanted: jax.Array) -> jax.Array:
+    """The largest |got - wanted| / (|wanted| + typical size). Infinite if any is NaN."""
+    got, wanted = got.astype(jnp.float32), wanted.astype(jnp.float32)
+    typical = jnp.maximum(jnp.sqrt(jnp.mean(wanted * wanted)), 1.0)
+    relative = jnp.abs(got - wanted) / (jnp.abs(wanted) + typical)
+    return jnp.max(jnp.where(jnp.isnan(relative), jnp.inf, relative))
+
+
+def allowed_difference(problem: Problem) -> float:
+    return max(4 * tolerance(problem), _LEAST_TOLERANCE)
+
+
+def _mismatch(rival: Stopwatch, expected: jax.Array, problem: Problem) -> str | None:
+    error = float(jax.device_get(difference(rival.result(), expected)))
+    if error > (allowed := allowed_difference(problem)):
+        return f"its result differs from XLA's by {error:.2g}, more than {allowed:.2g}"
+    return None

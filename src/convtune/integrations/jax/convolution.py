@@ -1,0 +1,126 @@
+"""One convolution of a JAX program, as a value, and the two ways of computing it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+
+from convtune import rewriter
+from convtune.problem import Problem
+from convtune.rewriter import GeneralConvolution, Reading
+
+_DTYPES = tuple(map(jnp.dtype, ("float16", "bfloat16", "float32", "float64")))
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """`general` has the result's dtype. Its rhs is the filter before any reverse that made it.
+
+    JAX reverses the filter for an input's gradient. XLA sees through that, so it is timed with it.
+    """
+
+    general: GeneralConvolution
+    operand_dtype: str
+    precision: tuple[lax.Precision, ...]
+
+    @classmethod
+    def of(
+        cls,
+        arrays: Sequence[Any],
+        parameters: Mapping[str, Any],
+        reversed_axes: Sequence[int] = (),
+    ) -> Self | None:
+        """From the types of lhs, rhs and the result. None if convtune does not model it."""
+        lhs, rhs, out = arrays
+        precision = parameters["precision"] or (lax.Precision.DEFAULT,) * 2
+        widens = out.dtype == lhs.dtype or out.dtype.itemsize > lhs.dtype.itemsize
+        if not (lhs.dtype in _DTYPES and out.dtype in _DTYPES and widens):
+            return None
+        if not isinstance(precision, tuple):  # A named algorithm for dot products.
+            return None
+        if any(jax.export.is_symbolic_dim(size) for array in arrays for size in array.shape):
+            return None
+        dimensions = parameters["dimension_numbers"]
+        general = GeneralConvolution(
+            lhs.shape,
+            rhs.shape,
+            dimensions,
+            parameters["window_strides"],
+            parameters["padding"],
+            parameters["lhs_dilation"],
+            parameters["rhs_dilation"],
+            feature_group_count=parameters["feature_group_count"],
+            batch_group_count=parameters["batch_group_count"],
+            dtype=out.dtype.name,
+            rhs_reversed=[axis in reversed_axes for axis in dimensions.rhs_spec[2:]],
+        )
+        return cls(general.before_reverse(), lhs.dtype.name, precision)
+
+    def __str__(self) -> str:
+        shapes = ("x".join(map(str, s)) for s in (self.general.lhs_shape, self.general.rhs_shape))
+        return f"the {self.operand_dtype} convolution {' * '.join(shapes)}"
+
+    def readings(self) -> list[Reading]:
+        return [reading for reading in rewriter.shortlist(self.general) if reading.has_problem]
+
+    def problem(self, reading: Reading, device: torch.device) -> Problem:
+        """XLA uses TF32 below the highest precision, unless NVIDIA's own variable forbids it."""
+        is_forbidden = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+        tf32 = lax.Precision.HIGHEST not in self.precision and not is_forbidden
+        return reading.problem(device, tf32=tf32)
+
+    def by_xla(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        general = self.general
+        axes = zip(general.dimensions.rhs[2:], general.reversal, strict=True)
+        flipped = [axis for axis, is_reversed in axes if is_reversed]
+        return lax.conv_general_dilated(
+            lhs,
+            lax.rev(rhs, flipped) if flipped else rhs,
+            general.strides,
+            general.padding,
+            general.lhs_dilation,
+            general.rhs_dilation,
+            lax.ConvDimensionNumbers(*general.dimensions),
+            general.feature_group_count,
+            general.batch_group_count,
+            self.precision,  # type: ignore[arg-type]
+            general.dtype,
+        )
+
+
+@dataclass(frozen=True)
+class Rerouted:
+    """A reading around a plan. The steps are XLA's to run, so that it can fuse or cancel them."""
+
+    reading: Reading
+    plan: Callable[[jax.Array, jax.Array], jax.Array]
+
+    def __call__(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+        reading = self.reading
+        dtype = reading.convolution.dtype
+        operands = {"lhs": lhs.astype(dtype), "rhs": rhs.astype(dtype)}
+        a = _apply(reading.a_steps, operands[reading.a])
+        b = _apply(reading.b_steps, operands[reading.b])
+        return _apply(reading.result_steps, self.plan(a, b))
+
+
+def _apply(steps: Sequence[rewriter.Step], array: jax.Array) -> jax.Array:
+    for step in steps:
+        match step:
+            case rewriter.Transpose(order):
+                array = lax.transpose(array, order)
+            case rewriter.Reshape(shape):
+                array = lax.reshape(array, shape)
+            case rewriter.Reverse(axes):
+                array = lax.rev(array, axes)
+            case rewriter.Pad(low, high, interior):
+                amounts = list(zip(low, high, interior, strict=True))
+                array = lax.pad(array, array.dtype.type(0), amounts)
+            case rewriter.Slice(start, stop, stride):
+                array = lax.slice(array, start, stop, stride)
+    return array

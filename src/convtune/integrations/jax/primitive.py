@@ -1,0 +1,67 @@
+"""JAX's convolution under another name, which keeps it convtune's through every transformation.
+
+The rules are JAX's own, run inside the scope, so the convolutions that they make are of this kind
+too. Nothing is chosen until lowering, when shapes, platform and devices are final.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from convtune.integrations.jax.lowering import lower
+from convtune.integrations.jax.scope import carry_into_rules, scope
+from convtune.settings import Settings
+
+_MOST_COMPILED = 4096
+
+_original = jax.lax.conv_general_dilated_p
+tuned_p = Primitive("convtune_conv_general_dilated")
+
+
+@functools.cache
+def intercept() -> None:
+    """Outside a scope, JAX goes on as before."""
+    bind = _original.bind
+
+    def bind_in_scope(*operands: Any, **parameters: Any) -> Any:
+        if (settings := scope.value) is None or settings.mode == "off":
+            return bind(*operands, **parameters)
+        return tuned_p.bind(*operands, **parameters, settings=settings)
+
+    _original.bind = bind_in_scope  # type: ignore[method-assign]
+    carry_into_rules(jax.custom_jvp, "jvp")
+    carry_into_rules(jax.custom_vjp, "fwd", "bwd")
+
+
+def _borrowed(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def in_scope(*arguments: Any, settings: Settings, **parameters: Any) -> Any:
+        with scope(settings):
+            return rule(*arguments, **parameters)
+
+    return in_scope
+
+
+@functools.lru_cache(_MOST_COMPILED)
+def _jitted(**parameters: Any) -> Callable[..., Any]:
+    def convolution(lhs: jax.Array, rhs: jax.Array) -> Any:
+        return tuned_p.bind(lhs, rhs, **parameters)
+
+    return jax.jit(convolution)
+
+
+def _run_eagerly(lhs: jax.Array, rhs: jax.Array, **parameters: Any) -> Any:
+    with jax.disable_jit(False):
+        return _jitted(**parameters)(lhs, rhs)
+
+
+tuned_p.def_impl(_run_eagerly)
+tuned_p.def_effectful_abstract_eval(_borrowed(_original.abstract_eval))
+ad.primitive_jvps[tuned_p] = _borrowed(ad.primitive_jvps[_original])
+ad.primitive_transposes[tuned_p] = _borrowed(ad.primitive_transposes[_original])
+batching.fancy_primitive_batchers[tuned_p] = _borrowed(batching.fancy_primitive_batchers[_original])
+# Not cacheable, as the rule looks at what produced the filter.
+mlir.register_lowering(tuned_p, lower, cacheable=False)

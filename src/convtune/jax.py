@@ -1,0 +1,48 @@
+"""Tuned convolutions in JAX. docs/jax.md is the manual."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+try:
+    import jax
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "convtune.jax needs JAX: install it with pip install 'convtune[jax]'", name=error.name
+    ) from error
+
+from convtune.integrations.jax import primitive
+from convtune.integrations.jax.scope import scope
+from convtune.integrations.torch.plans import settings_in_force
+from convtune.settings import Settings
+
+__all__ = ["conv_general_dilated", "tuned"]
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+primitive.intercept()
+
+
+def tuned(function: Callable[_P, _T], /, **settings: Any) -> Callable[_P, _T]:
+    """The same function, with every convolution in it, and in its derivatives, tuned.
+
+    It is called as it is, not traced, so its arguments and results may be anything.
+    `settings` are those of convtune.enable(), and outrank those of a tuned function around it.
+    """
+    if not callable(function):
+        raise TypeError(f"tuned takes a function, got {type(function).__name__}")
+    Settings().updated(**settings)  # A bad one is reported here, not at the first call.
+
+    # Without its attributes: a jitted function's `lower` would bypass the wrapper.
+    @functools.wraps(function, updated=())
+    def with_tuning(*arguments: _P.args, **keywords: _P.kwargs) -> _T:
+        with scope((scope.value or settings_in_force()).updated(**settings)):
+            return function(*arguments, **keywords)
+
+    return with_tuning
+
+
+#: jax.lax.conv_general_dilated, tuned. The arguments, the errors and the result are the same.
+conv_general_dilated = tuned(jax.lax.conv_general_dilated)
+conv_general_dilated.__module__ = __name__  # Where pickle looks for it.

@@ -1,0 +1,90 @@
+"""Verdicts on disk: whether a framework's own convolution or one of its readings runs faster."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from convtune import notices
+from convtune.errors import summary
+from convtune.files import replacing
+from convtune.settings import EFFORTS, Effort
+from convtune.store.key import Key
+from convtune.store.record import _amount, _field, _optional
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One reading: its time with the steps around it, or else why it has none."""
+
+    problem: str
+    chain: str | None = None
+    seconds: float | None = None
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`winner` is an index into `entries`, or None for the framework's own convolution."""
+
+    effort: Effort
+    own_seconds: float
+    entries: tuple[Entry, ...]
+    winner: int | None
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """No fault of the disk stops the program."""
+
+    cache_dir: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.cache_dir / "verdicts" / f"v{FORMAT}"
+
+    def load(self, key: Key) -> Verdict | None:
+        path = self.folder / key.path
+        try:
+            return _decode(json.loads(path.read_bytes()), key)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, RecursionError) as error:
+            message = f"ignoring the stored verdict {path}: {summary(error)}"
+            notices.warn_once(f"read {self.folder}", message)
+            return None
+
+    def save(self, key: Key, verdict: Verdict) -> None:
+        record = {"format": FORMAT} | dataclasses.asdict(key) | dataclasses.asdict(verdict)
+        try:
+            with replacing(self.folder / key.path) as draft:
+                draft.write_text(json.dumps(record) + "\n")
+        except OSError as error:
+            message = f"verdicts last only for this process: cannot write to {self.folder}"
+            notices.warn_once(f"write {self.folder}", f"{message} ({summary(error)})")
+
+
+def _decode(record: object, key: Key) -> Verdict:
+    if (version := _field(record, "format", int)) != FORMAT:
+        raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
+    if Key(*(_field(record, name, dict) for name in ("environment", "limits", "problem"))) != key:
+        raise ValueError("it belongs to another convolution or environment")
+    effort: Any = _field(record, "effort", str)
+    if effort not in EFFORTS:
+        raise ValueError(f"{effort!r} is not an effort")
+    entries = tuple(map(_decode_entry, _field(record, "entries", list)))
+    if [entry.problem for entry in entries] != key.problem["readings"]:
+        raise ValueError("its entries are not this convolution's readings")
+    winner = _optional(record, "winner", int)
+    if winner is not None and (not 0 <= winner < len(entries) or entries[winner].failure):
+        raise ValueError(f"its winner, entry {winner} of {len(entries)}, is not one that passed")
+    return Verdict(effort, _amount(record, "own_seconds", float), entries, winner)
+
+
+def _decode_entry(record: object) -> Entry:
+    failure = _optional(record, "failure", str)
+    seconds = None if failure else _amount(record, "seconds", float)
+    return Entry(_field(record, "problem", str), _optional(record, "chain", str), seconds, failure)
