@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = ("guide", "fused", "optimize")
+PAGES = ("guide", "fused", "optimize", "jax")
 EXAMPLES = {
     f"{page.name}:{number}": code
     for page in (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in PAGES))
