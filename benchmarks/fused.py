@@ -4,12 +4,12 @@ convtune runs in bfloat16 beside eager PyTorch, in float16 beside torch.cudnn_co
 and on the 3x3 layers in int8 beside its own bfloat16. PyTorch has cudnn.benchmark on. Device time
 is the median replay of a CUDA graph, the rivals taking turns. Every convtune result is checked.
 
-    python benchmarks/fused.py [CACHE_DIR]
+    python benchmarks/fused.py [--cache-dir FOLDER] [--only-3x3]
 """
 
+import argparse
 import os
 import statistics
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
@@ -52,11 +52,14 @@ def ours(case: Case) -> Call:
 
 
 def ours_in_vectors(case: Case) -> Call:
-    """TensorFlow's own int8 formats, with the copies that they cost."""
+    """TensorFlow's own int8 formats."""
     x, w, _, bias, (side, scale, side_scale) = case.operands
-    x, w, side = (t.unflatten(1, (-1, 4)).permute(0, 1, 3, 4, 2).contiguous() for t in (x, w, side))
+    x, w, side = (t.view(len(t), -1, *t.shape[2:], 4) for t in (x, w, side))
     given = (x, w, bias, (1, 1, *case.problem.stride), "SAME", scale, side_scale, side, "Relu")
-    return lambda: convtune.fused_conv2d_bias_activation(*given, "NCHW_VECT_C", "OIHW_VECT_I")
+    formats, shape = ("NCHW_VECT_C", "OIHW_VECT_I"), case.problem.output
+    return checked(
+        case, lambda: convtune.fused_conv2d_bias_activation(*given, *formats).view(shape)
+    )
 
 
 def eager(problem: convtune.Problem, operands: Operands) -> Call:
@@ -90,20 +93,27 @@ def microseconds(calls: dict[str, Call]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def main() -> None:
+def main(only_3x3: bool) -> None:
     torch.backends.cudnn.benchmark = True
     torch.cuda.set_stream(torch.cuda.Stream())  # The default one cannot be captured.
     pairs = [("bfloat16", "eager"), ("float16", "add_relu")]
     pairs += [("int8", "bfloat16"), ("int8 NCHW_VECT_C", "bfloat16")]
     ratios = defaultdict(list)
     for name, problem in problems().items():
-        dtypes = ["bfloat16", "float16", *["int8"] * (problem.weight[2:] == (3, 3))]
-        cases = {dtype: Case(problem.replace(dtype=dtype), seed=1) for dtype in dtypes}
-        calls = {dtype: ours(case) for dtype, case in cases.items()}
+        variants = {"bfloat16": problem, "float16": problem.replace(dtype="float16")}
+        if problem.weight[2:] == (3, 3):
+            variants["int8"] = problem.replace(dtype="int8")
+            vectors = {"layout": "channels_first", "vectored": True, "padding": "same"}
+            variants["int8 NCHW_VECT_C"] = variants["int8"].replace(**vectors)
+        elif only_3x3:
+            continue
+        cases = {key: Case(each, seed=1) for key, each in variants.items()}
+        calls = {
+            key: (ours_in_vectors if case.problem.vectored else ours)(case)
+            for key, case in cases.items()
+        }
         calls["eager"] = eager(problem, cases["bfloat16"].operands)
         calls["add_relu"] = cudnn_fused(problem, cases["float16"].operands)
-        if "int8" in cases:
-            calls["int8 NCHW_VECT_C"] = ours_in_vectors(cases["int8"])
         times = microseconds(calls)
         for own, rival in pairs:
             if own in times:
@@ -121,6 +131,10 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--cache-dir", help="convtune's store; default: an empty one")
+    parser.add_argument("--only-3x3", action="store_true")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as empty:
-        os.environ["CONVTUNE_CACHE_DIR"] = sys.argv[1] if len(sys.argv) > 1 else empty
-        main()
+        os.environ["CONVTUNE_CACHE_DIR"] = options.cache_dir or empty
+        main(options.only_3x3)

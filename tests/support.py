@@ -49,6 +49,10 @@ def exact(problem, a, b, bias=None):
 
 def exact_fused(problem, operands):
     """As exact(), with the epilogue. int8 follows the operation's own definition, in NumPy."""
+    if problem.vectored:
+        count, channels, *sizes = problem.output
+        out = exact_fused(problem.without_vectors(), operands.without_vectors())[0]
+        return out.reshape(count, channels // 4, 4, *sizes).movedim(2, -1).reshape(out.shape), None
     sums = exact(problem, operands.a, operands.b)[0]
     kind = np.float32 if problem.dtype == torch.int8 else np.float64
 
@@ -73,6 +77,17 @@ def with_random_epilogue(problem, rng, int8=False):
     side_scale = rng.choice(FACTORS[(activation, scale) == ("none", "one") :])
     epilogue = Epilogue(activation, scale, side_scale, negative_slope=0.2)
     return problem.replace(epilogue=epilogue, dtype="int8" if int8 else problem.dtype)
+
+
+def in_vectors(problem):
+    """An int8 problem, with its channels rounded up to fours."""
+    filters, width = (
+        -(-count // (4 * n)) * 4 * n
+        for count, n in zip(problem.weight, (problem.groups, 1), strict=False)
+    )
+    input = (problem.input[0], width * problem.groups, *problem.input[2:])
+    shapes = {"input": input, "weight": (filters, width, *problem.weight[2:])}
+    return problem.replace(**shapes, layout="channels_first", vectored=True)
 
 
 def results(function, *tensors):

@@ -10,19 +10,23 @@ from convtune.backends import registry
 from convtune.backends.base import Declined, Limits
 from convtune.backends.cudnn.classic import Classic
 from convtune.backends.cudnn.engines import Engines
+from convtune.backends.pytorch import stock_plan
 from convtune.tuning.case import Case
 
 PROBLEMS = 90
 CONFIGS_A_PROBLEM = 4
 
 # cuDNN 9 names DIRECT but never runs it, and runs WINOGRAD only on some GPUs. These problems are
-# plain: test_epilogue.py has those for unfused.
-MAY_DECLINE_EVERYTHING = {"DIRECT", "WINOGRAD", "unfused"}
+# plain: test_epilogue.py has those for the last two.
+MAY_DECLINE_EVERYTHING = {"DIRECT", "WINOGRAD", "unfused", "unvectored"}
 
 
 @functools.cache
 def cases(device):
     made = [Case(problem, seed=0) for problem in awkward_problems(device, PROBLEMS)]
+    for case in made:  # As in the tuner, whole results are compared with PyTorch's.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=case.problem.tf32):
+            case.check(stock_plan(case.problem).run(case.operands))
     return [(case, exact(case.problem, *case.operands[:2], case.operands.bias)) for case in made]
 
 

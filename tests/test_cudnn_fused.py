@@ -73,7 +73,6 @@ def evaluate(problem, operands):
 
     def write(tensor, value):
         dtype = DTYPES[tensor.of[d.TENSOR_DATA_TYPE]]
-        value = value.round().clamp(-128, 127) if dtype == torch.int8 else value
         made[tensor.of[d.TENSOR_ID]] = value.to(dtype)
 
     convolution, *steps = graph.descriptors
@@ -97,13 +96,10 @@ def evaluate(problem, operands):
     return operands._replace(out=made[out])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "activation"),
-    [*(("bfloat16", each) for each in ACTIVATIONS), ("int8", "none"), ("int8", "relu")],
-)
-def test_the_graph_computes_the_definition(dtype, activation, on_paper):
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_the_graph_computes_the_definition(activation, on_paper):
     for scale, side_scale, bias in itertools.product(FACTORS[1:], FACTORS, [False, True]):
-        problem = layer(Epilogue(activation, scale, side_scale, 0.2), dtype, bias)
+        problem = layer(Epilogue(activation, scale, side_scale, 0.2), "bfloat16", bias)
         if problem.is_fused:
             operands = Case(problem, seed=0).operands
             assert_exact_enough(
@@ -178,12 +174,12 @@ def test_an_engine_follows_new_scales_and_misaligned_addresses(algorithm, epilog
 
 
 @pytest.mark.gpu
-def test_int8_runs_and_is_judged_by_the_exact_check():
+def test_int8_is_declined():
     problem = layer(Epilogue("relu", "scalar", "scalar"), "int8", device="cuda")
 
     trial = convtune.profile(problem, "cudnn_compiled")
 
-    assert trial.error == 0 if trial.ok else trial.failure.kind == "wrong", trial.failure
+    assert "round ties differently" in trial.failure
 
 
 @pytest.mark.gpu

@@ -4,15 +4,24 @@ import dataclasses
 import json
 import random
 
+import emulator
 import pytest
 import torch
-from support import assert_exact_enough, exact_fused, random_problem, with_random_epilogue
+from support import (
+    assert_exact_enough,
+    exact_fused,
+    in_vectors,
+    random_problem,
+    with_random_epilogue,
+)
 
 import convtune
 from convtune import Epilogue, InvalidProblem, Problem
 from convtune.backends import registry
-from convtune.backends.base import Declined
+from convtune.backends.base import Declined, not_meant_for
 from convtune.backends.cudnn.engines import Engines
+from convtune.backends.forms.unvectored import copies_of
+from convtune.backends.kernels.launches import Schedule
 from convtune.backends.pytorch import stock_plan
 from convtune.runtime import decisions
 from convtune.settings import Settings
@@ -29,7 +38,8 @@ def fused_problems(device, count):
     yield Problem(*SHAPES, dtype="float16", bias=True, epilogue=residual, device=device)
     for index in range(count):
         problem = random_problem(rng, device, direction="forward", tf32=True)
-        yield with_random_epilogue(problem, rng, int8=index % 3 == 0)
+        problem = with_random_epilogue(problem, rng, int8=index % 3 == 0)
+        yield in_vectors(problem) if index % 6 == 3 else problem
 
 
 def test_the_epilogue_is_in_the_key_and_a_plain_key_does_not_mention_it():
@@ -53,6 +63,8 @@ def test_the_epilogue_is_in_the_key_and_a_plain_key_does_not_mention_it():
         ({"epilogue": {"activation": "tanh"}}, "got 'tanh'"),
         ({"epilogue": {"scale": "zero"}}, "got 'zero'"),
         ({"epilogue": "relu"}, "must be a convtune.Epilogue"),
+        ({"vectored": True}, "got float32, channels_first"),
+        ({"vectored": True, "dtype": "int8", "weight": (6, 8, 3, 3)}, "multiples of 4"),
     ],
 )
 def test_a_broken_rule_is_named(changes, message):
@@ -65,9 +77,11 @@ def test_a_broken_rule_is_named(changes, message):
 )
 def test_matches_the_definition_or_declines(algorithm, device):
     from_cudnn = isinstance(algorithm, Engines)
-    limits, ran = dataclasses.replace(decisions.limits_of(Settings.of()), solve=None), 0
+    limits, ran = decisions.limits_of(Settings.of()), 0
+    if algorithm.name != "unvectored":  # Which needs a tuned kernel inside.
+        limits = dataclasses.replace(limits, solve=None)
     for seed, problem in enumerate(fused_problems(device, 45)):
-        configs = algorithm.configs(problem, limits)
+        configs = not_meant_for(algorithm, problem) or algorithm.configs(problem, limits)
         plan = (
             configs
             if isinstance(configs, Declined)
@@ -79,13 +93,13 @@ def test_matches_the_definition_or_declines(algorithm, device):
         case.poison_results()
         done = plan.run(case.operands)
         if (failure := case.check(done)[1]) and from_cudnn:
-            continue  # Some of its engines round partial sums, or ties in int8, their own way.
+            continue  # Some of its engines round partial sums.
         assert_exact_enough(problem, done, exact_fused(problem, case.operands))
         assert failure is None
         if (ran := ran + 1) == 6 and algorithm is not registry.DEFAULT:
             break
 
-    needs_gpu = from_cudnn or algorithm.compiles
+    needs_gpu = from_cudnn or algorithm.compiles or algorithm.name == "unvectored"
     assert ran or (device == "cpu" and needs_gpu), "declined every problem"
 
 
@@ -153,3 +167,16 @@ def test_an_activation_that_drops_nan_is_out():
     assert case.loses_nan(plan.run) is None
     assert "drops NaN" in case.loses_nan(dropping)
     assert case.check(plan.run(case.operands))[1] is None
+
+
+def test_the_copies_around_a_vectored_problem_match_the_definition_of_its_memory():
+    problem = Problem(*SHAPES, dtype="int8", epilogue=EVERYTHING, vectored=True, device="cpu")
+    operands, (copies, size) = Case(problem, seed=1).operands, copies_of(problem)
+    workspace = torch.zeros(size, dtype=torch.uint8)
+
+    emulator.run(Schedule([copy.launch() for copy in copies[:-1]]), operands, False, workspace)
+
+    for copy, stored in zip(copies, (operands.a, operands.b, operands.extras.side), strict=False):
+        count, channels, *sizes = stored.shape
+        pixels = stored.view(count, channels // 4, *sizes, 4).movedim(1, -2).flatten()
+        assert torch.equal(workspace[copy.inner.bytes :][: len(pixels)].view(torch.int8), pixels)

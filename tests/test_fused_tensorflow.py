@@ -208,7 +208,7 @@ def test_vectors_may_start_at_any_byte_and_have_any_strides(untuned):
     assert torch.equal(got, fused(**given | dense)) and len(got.unique()) > 10
 
 
-def test_vectors_move_four_bytes_at_a_time(untuned):
+def test_vectors_reach_the_operator_without_a_copy(untuned):
     copied = []
 
     class Watch(torch.utils._python_dispatch.TorchDispatchMode):
@@ -221,7 +221,7 @@ def test_vectors_move_four_bytes_at_a_time(untuned):
     with Watch():
         fused(**given)
 
-    assert copied == [torch.int32] * 3
+    assert copied == []
 
 
 @pytest.mark.parametrize("int8", [False, True])

@@ -8,7 +8,14 @@ import emulator
 import pytest
 import torch
 from kernel_cases import SMALL_GPU
-from support import assert_exact_enough, exact, exact_fused, random_problem, with_random_epilogue
+from support import (
+    assert_exact_enough,
+    exact,
+    exact_fused,
+    in_vectors,
+    random_problem,
+    with_random_epilogue,
+)
 
 from convtune import Problem
 from convtune.backends.base import Declined, Limits
@@ -36,7 +43,9 @@ WIDTHS = [
 ]
 KINDS = ("forward", "backward_input", "fused", "int8")
 
-each_kind = pytest.mark.parametrize(("kind", "layout"), list(itertools.product(KINDS, LAYOUTS)))
+each_kind = pytest.mark.parametrize(
+    ("kind", "layout"), [*itertools.product(KINDS, LAYOUTS), ("vectored", "channels_first")]
+)
 
 
 def ragged_problem(kind, layout, seed, enlarged=False):
@@ -54,7 +63,9 @@ def ragged_problem(kind, layout, seed, enlarged=False):
             problem = problem.replace(padding="same")
         problem = problem.replace(input=(images + 9 * enlarged, channels, *sizes))
         if kind != direction:
-            problem = with_random_epilogue(problem, rng, int8=kind == "int8")
+            problem = with_random_epilogue(problem, rng, int8=kind != "fused")
+        if kind == "vectored":
+            problem = in_vectors(problem)
         if problem.layout == layout and not FAMILY.objection(problem):
             return problem
 

@@ -9,6 +9,7 @@ Layout = Literal["channels_first", "channels_last"]
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 MAX_ALIGNMENT = 16  # No kernel gains from an address that is aligned to more bytes.
+VECTOR = 4  # Channels that lie side by side in TensorFlow's int8 formats.
 
 
 def dense_strides(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
@@ -48,6 +49,22 @@ def in_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 def memory_of(dense: torch.Tensor) -> torch.Tensor:
     return dense.as_strided([dense.numel()], [1])
+
+
+def from_vectors(stored: torch.Tensor) -> torch.Tensor:
+    """Channels-last, from int8 whose memory is ordered (batch, channels / 4, *space, 4)."""
+    count, channels, *sizes = stored.shape
+    words = stored.reshape(-1).view(torch.int32).view(count, channels // VECTOR, *sizes)
+    moved = words.movedim(1, -1).contiguous().view(-1).view(torch.int8)
+    return moved.as_strided(stored.shape, dense_strides(stored.shape, "channels_last"))
+
+
+def to_vectors(tensor: torch.Tensor) -> torch.Tensor:
+    """The inverse of from_vectors()."""
+    count, channels, *sizes = tensor.shape
+    words = tensor.movedim(1, -1).reshape(-1).view(torch.int32)
+    moved = words.view(count, *sizes, channels // VECTOR).movedim(-1, 1).contiguous()
+    return moved.view(-1).view(torch.int8).view(tensor.shape)
 
 
 def alignment_of(tensor: torch.Tensor) -> int:

@@ -12,7 +12,14 @@ from convtune import arguments, torch_flags
 from convtune.arguments import DTYPES, Padding, Pairs, PerAxis
 from convtune.epilogue import PLAIN, Epilogue
 from convtune.errors import InvalidProblem
-from convtune.layouts import LAYOUTS, MAX_ALIGNMENT, Layout, dense_strides, fits_both_layouts
+from convtune.layouts import (
+    LAYOUTS,
+    MAX_ALIGNMENT,
+    VECTOR,
+    Layout,
+    dense_strides,
+    fits_both_layouts,
+)
 
 Direction = Literal["forward", "backward_input", "backward_filter"]
 DIRECTIONS: tuple[Direction, ...] = get_args(Direction)
@@ -63,7 +70,8 @@ class Problem:
 
     A transposed convolution is the backward_input direction. `layout` holds for all three tensors.
     `tf32=None` follows PyTorch's flag. `alignment` is that of a's and b's addresses, in bytes.
-    A forward problem may have an `epilogue`, and be in int8, with a bias in float32.
+    A forward problem may have an `epilogue`, and be in int8, with a bias in float32. If it is
+    `vectored`, its channels-first tensors hold their memory as (batch, channels / 4, *space, 4).
     """
 
     input: Shape
@@ -80,6 +88,7 @@ class Problem:
     tf32: bool
     alignment: tuple[int, int]
     epilogue: Epilogue
+    vectored: bool
 
     def __init__(
         self,
@@ -97,6 +106,7 @@ class Problem:
         tf32: bool | None = None,
         alignment: Sequence[int] = (MAX_ALIGNMENT, MAX_ALIGNMENT),
         epilogue: Epilogue | Mapping[str, Any] = PLAIN,
+        vectored: bool = False,
     ) -> None:
         def put(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
@@ -122,9 +132,15 @@ class Problem:
         put("tf32", can_use_tf32 and bool(torch_flags.conv_allows_tf32() if tf32 is None else tf32))
         put("alignment", _checked_alignment(alignment, self.dtype))
         put("epilogue", _checked_epilogue(epilogue, self))
+        if vectored:
+            _check_vectors(self)
+        put("vectored", bool(vectored) and self.layout_matters)
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
+
+    def without_vectors(self) -> Self:
+        return self.replace(vectored=False, layout="channels_last")
 
     def with_rank(self, rank: int) -> Self:
         """The same work on the same memory, with leading spatial axes of size 1 up to this rank."""
@@ -216,7 +232,9 @@ class Problem:
     def to_json(self) -> dict[str, Any]:
         """Arguments that rebuild the problem. A device's index is no part of a decision."""
         values = {f.name: _as_lists(getattr(self, f.name)) for f in dataclasses.fields(self)}
-        del values["epilogue"]
+        del values["epilogue"], values["vectored"]
+        if self.vectored:
+            values["vectored"] = True
         if self.is_fused:
             values["epilogue"] = dataclasses.asdict(self.epilogue)
         return values | {"dtype": arguments.dtype_name(self.dtype), "device": self.device.type}
@@ -233,6 +251,7 @@ class Problem:
             f"groups {self.groups}": self.groups > 1,
             "bias": self.bias,
             str(self.epilogue): self.is_fused,
+            "vectored": self.vectored,
         }
         parts = [f"{self.direction} {joined(self.input)} * {joined(self.weight)}"]
         parts += [text for text, shown in optional.items() if shown]
@@ -305,3 +324,14 @@ def _checked_epilogue(given: Epilogue | Mapping[str, Any], problem: Problem) -> 
         )
     ones = [name for name in ("scale", "side_scale") if getattr(epilogue, name) == "one"]
     return dataclasses.replace(epilogue, **dict.fromkeys(ones, "scalar"))  # type: ignore[arg-type]
+
+
+def _check_vectors(problem: Problem) -> None:
+    counts = (*problem.weight[:2], *problem.alignment)
+    is_int8_first = (problem.dtype, problem.layout) == (torch.int8, "channels_first")
+    if not is_int8_first or any(count % VECTOR for count in counts):
+        raise InvalidProblem(
+            f"vectored needs int8, channels_first, and multiples of {VECTOR} as channels and "
+            f"alignment: got {arguments.dtype_name(problem.dtype)}, {problem.layout}, "
+            f"weight={problem.weight} and alignment={problem.alignment}"
+        )

@@ -1,23 +1,21 @@
 """TensorFlow's FusedConv2DBiasActivation, on PyTorch's tensors."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from convtune import arguments
 from convtune.arithmetic import ceil_div
 from convtune.errors import InvalidProblem
 from convtune.integrations.torch import conventions, fused_front
 from convtune.integrations.torch.conventions import shape_of
-from convtune.integrations.torch.fused_call import FusedCall
+from convtune.integrations.torch.fused_call import DTYPES, FusedCall
 from convtune.integrations.torch.fused_front import Scale
+from convtune.layouts import VECTOR
 
 _DATA_FORMATS = ("NHWC", "NCHW", "NCHW_VECT_C")
 _FILTER_FORMATS = ("HWIO", "OIHW", "OIHW_VECT_I")
-_VECTOR = 4  # Channels in the last dimension of the two vector formats.
 
 
 def fused_conv2d_bias_activation(
@@ -78,12 +76,18 @@ def fused_conv2d_bias_activation(
         return conv_input.new_empty(shape)
 
     totals = arguments.same_totals(sizes, reach, stride) if is_same else [0, 0]
+    # The operator takes vectors as they lie. PyTorch's own operations need them unpacked.
+    vectored = "VECT" in data_format and not (
+        conventions.is_left_to_pytorch(conv_input, algorithm, DTYPES)
+        or 0 in (batch, filters, width)
+    )
+    operand = _as_it_lies if vectored else _from_format
     out = fused_front.run(
         FusedCall(
-            _from_format(conv_input, data_format),
-            _from_format(filter, filter_format),
+            operand(conv_input, data_format),
+            operand(filter, filter_format),
             bias,
-            None if side is None else _from_format(side, data_format),
+            None if side is None else operand(side, data_format),
             *scale,
             *((1.0, None) if side is None else side_scale),
             stride,
@@ -93,11 +97,12 @@ def fused_conv2d_bias_activation(
             groups,
             mode.lower(),
             0.0,
-            data_format != "NCHW",
+            data_format != "NCHW" and not vectored,
             algorithm,
+            vectored,
         )
     )
-    return _to_format(out, data_format)
+    return out.view(shape) if vectored else _to_format(out, data_format)
 
 
 def _format(name: str, given: str | None, options: Sequence[str]) -> str:
@@ -150,11 +155,11 @@ def _sizes(name: str, tensor: torch.Tensor, format: str) -> list[int]:
         )
     if rank == 4:
         return [shape[axis] for axis in _axes(format)]
-    if shape[4] != _VECTOR:
+    if shape[4] != VECTOR:
         raise InvalidProblem(
-            f"the last dimension of {name} must be {_VECTOR} in {format}, but its shape is {shape}"
+            f"the last dimension of {name} must be {VECTOR} in {format}, but its shape is {shape}"
         )
-    return [shape[0], shape[1] * _VECTOR, shape[2], shape[3]]
+    return [shape[0], shape[1] * VECTOR, shape[2], shape[3]]
 
 
 def _axes(format: str) -> list[int]:
@@ -172,9 +177,9 @@ def _check_depths(channels: int, filters: int, width: int, groups: int, data_for
         raise InvalidProblem(
             f"groups must divide the filter's output depth: that is {filters}, and groups={groups}"
         )
-    if "VECT" in data_format and filters % _VECTOR:
+    if "VECT" in data_format and filters % VECTOR:
         raise InvalidProblem(
-            f"the filter's output depth must be a multiple of {_VECTOR} in {data_format}, "
+            f"the filter's output depth must be a multiple of {VECTOR} in {data_format}, "
             f"but it is {filters}"
         )
 
@@ -193,7 +198,7 @@ def _shape_in(format: str, batch: int, channels: int, sizes: Sequence[int]) -> t
         return (batch, *sizes, channels)
     if format == "NCHW":
         return (batch, channels, *sizes)
-    return (batch, channels // _VECTOR, *sizes, _VECTOR)
+    return (batch, channels // VECTOR, *sizes, VECTOR)
 
 
 def _scale(
@@ -235,31 +240,16 @@ def _side_input(
     )
 
 
+def _as_it_lies(vectors: torch.Tensor, format: str) -> torch.Tensor:
+    return vectors.reshape(_sizes("a tensor", vectors, format))
+
+
 def _from_format(tensor: torch.Tensor, format: str) -> torch.Tensor:
-    """In PyTorch's order of axes. A vector format becomes channels-last."""
-    if "VECT" not in format:
-        return tensor.permute(_axes(format))
-    return _vectors_permuted(tensor, (0, 2, 3, 1)).flatten(3).permute(0, 3, 1, 2)
+    """In PyTorch's order of axes."""
+    return tensor.movedim(4, 2).flatten(1, 2) if "VECT" in format else tensor.permute(_axes(format))
 
 
 def _to_format(out: torch.Tensor, format: str) -> torch.Tensor:
-    if format == "NCHW":
-        return out.contiguous()
-    pixels = out.permute(0, 2, 3, 1).contiguous()
-    if format == "NHWC":
-        return pixels
-    vectors = pixels.unflatten(3, (shape_of(pixels)[3] // _VECTOR, _VECTOR))
-    return _vectors_permuted(vectors, (0, 3, 1, 2))
-
-
-def _vectors_permuted(vectors: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
-    """Contiguous, with the first four axes in that order. Each vector moves as one int32."""
-    shape = shape_of(vectors)
-    # A view as another dtype cannot be traced, and a compiler writes its own copy.
-    is_recorded = is_tracing() or torch.compiler.is_compiling()
-    if is_recorded or vectors.dtype != torch.int8 or not math.prod(shape):
-        return vectors.permute(*order, 4).contiguous()
-    flat = vectors.contiguous().view(-1)
-    words = (flat.clone() if flat.storage_offset() % _VECTOR else flat).view(torch.int32)
-    moved = words.view(shape[:4]).permute(order).contiguous()
-    return moved.view(-1).view(torch.int8).view(*moved.shape, _VECTOR)
+    if format == "NCHW_VECT_C":
+        out = out.unflatten(1, (shape_of(out)[1] // VECTOR, VECTOR)).movedim(2, 4)
+    return (out.permute(0, 2, 3, 1) if format == "NHWC" else out).contiguous()

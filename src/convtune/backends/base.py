@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from convtune.decision import Config
+from convtune.layouts import from_vectors
 from convtune.problem import Problem
 from convtune.settings import Effort
 
@@ -56,6 +57,12 @@ class Operands(NamedTuple):
     bias: torch.Tensor | None = None
     extras: Extras = Extras()
 
+    def without_vectors(self) -> "Operands":
+        """A vectored problem's inputs, copied into channels-last."""
+        side = self.extras.side
+        extras = self.extras._replace(side=None if side is None else from_vectors(side))
+        return self._replace(a=from_vectors(self.a), b=from_vectors(self.b), extras=extras)
+
 
 class Plan(ABC):
     """One way to run one problem, ready to go. It keeps no data from call to call."""
@@ -89,6 +96,7 @@ class Algorithm(ABC):
     compiles: ClassVar[bool] = False  # Whether `prepare` may take as long as a compiler does.
     nests: ClassVar[bool] = False  # Whether `prepare` tunes an inner problem.
     fuses: ClassVar[bool] = False  # Whether it is shown problems with an epilogue.
+    takes_vectors: ClassVar[bool] = False  # And vectored ones.
 
     @abstractmethod
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
@@ -123,9 +131,11 @@ class TensorPlan(Plan):
         return operands
 
 
-def not_fusing(algorithm: Algorithm, problem: Problem) -> Declined | None:
+def not_meant_for(algorithm: Algorithm, problem: Problem) -> Declined | None:
     if problem.is_fused and not algorithm.fuses:
         return Declined(f"has no epilogue, and this problem's is: {problem.epilogue}")
+    if problem.vectored and not algorithm.takes_vectors:
+        return Declined("does not read vectors of four channels; it follows the form unvectored")
     return None
 
 

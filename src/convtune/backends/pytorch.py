@@ -14,13 +14,14 @@ from convtune.backends.finishing import finish
 from convtune.decision import Config
 from convtune.epilogue import PLAIN
 from convtune.hardware import hardware_of
-from convtune.layouts import MAX_ALIGNMENT, Layout, in_layout
+from convtune.layouts import MAX_ALIGNMENT, Layout, in_layout, to_vectors
 from convtune.problem import Axis, Problem
 
 
 class PyTorch(Algorithm):
     name = "pytorch"
     fuses = True
+    takes_vectors = True
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         return _against_flags(problem, limits) or [{}]
@@ -78,6 +79,8 @@ def _against_flags(problem: Problem, limits: Limits) -> Declined | None:
 
 
 def stock_plan(problem: Problem) -> Plan:
+    if problem.vectored:
+        return _UnvectoredPlan(problem)
     if problem.is_fused:
         return _FinishedPlan(problem)
     return StockPlan(problem) if problem.evenly_padded else _PaddedPlan(problem)
@@ -150,6 +153,17 @@ class _FinishedPlan(Plan):
         a, b = (tensor.to(self._bare.dtype) for tensor in (operands.a, operands.b))
         sums = self._inner.run(Operands(a, b, operands.out)).out
         finish(self._problem, sums.round_() if operands.a.dtype == torch.int8 else sums, operands)
+        return operands
+
+
+class _UnvectoredPlan(Plan):
+    def __init__(self, problem: Problem) -> None:
+        self._problem = problem.without_vectors()
+        self._inner = stock_plan(self._problem)
+
+    def run(self, operands: Operands) -> Operands:
+        given = operands.without_vectors()._replace(out=self._problem.empty(self._problem.output))
+        operands.out.copy_(to_vectors(self._inner.run(given).out))
         return operands
 
 

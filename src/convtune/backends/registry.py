@@ -8,6 +8,7 @@ from convtune.backends.forms.channels import ChannelsLast, MergedGroups, PaddedC
 from convtune.backends.forms.space import FoldedTaps, SpaceToBatch, SpaceToDepth
 from convtune.backends.forms.split import Split
 from convtune.backends.forms.unfused import Unfused
+from convtune.backends.forms.unvectored import Unvectored
 from convtune.backends.kernels.banded import Banded
 from convtune.backends.kernels.dense import ImplicitGemm, Thin
 from convtune.backends.kernels.depthwise import Depthwise
@@ -32,6 +33,7 @@ BUILT_IN: tuple[Algorithm, ...] = (
     Matmul(),
     WarpgroupGemm(),
     ImplicitGemm(),
+    Unvectored(),
     SpaceToDepth(),
     ChannelsLast(),
     PaddedChannels(),

@@ -8,7 +8,7 @@ import torch
 
 from convtune.backends.base import Extras, Operands
 from convtune.decision import Failure
-from convtune.layouts import MAX_ALIGNMENT, dense_strides, memory_of
+from convtune.layouts import MAX_ALIGNMENT, dense_strides, from_vectors, memory_of
 from convtune.problem import Problem, Shape
 from convtune.tuning.drawing import draw
 from convtune.tuning.reference import sample_result, with_epilogue
@@ -67,17 +67,20 @@ class Case:
     def _start(self) -> None:
         self._draw_inputs()
         self._checksum = self._input_checksum()
-        problem, (a, b, _, bias, _) = self.problem, self.operands
+        problem = self.problem
+        operands = self.operands.without_vectors() if problem.vectored else self.operands
+        a, b, _, bias, _ = operands
 
         self._samples = sample_result(problem, a, b, random.Random(self._seed))
         self._expected = self._samples.values
         self._bias_gradient = None
         if problem.direction != "backward_filter":
-            self._expected = with_epilogue(problem, self._samples, self.operands)
+            self._expected = with_epilogue(problem, self._samples, operands)
         elif bias is not None:
             self._bias_gradient = _channel_sums(b)
         self._scale = _scale(self._expected)
         self._passed: torch.Tensor | None = None
+        self._passed_error = 0.0  # On the samples. Its worst element's is about twice that.
 
     def poison_results(self) -> None:
         """So that an element which a candidate leaves unwritten fails the check."""
@@ -98,7 +101,8 @@ class Case:
         out = done.out
         if out.shape != self.problem.shapes[2] or out.dtype != self.problem.dtype:
             return math.inf, _wrong(f"its result is {out.dtype} {tuple(out.shape)}")
-        sampled = _worst(out[self._samples.index], self._expected, self._scale)
+        by_channel = from_vectors(out) if self.problem.vectored else out
+        sampled = _worst(by_channel[self._samples.index], self._expected, self._scale)
         if self._bias_gradient is not None and done.bias is not None:
             sums = self._bias_gradient
             sampled = sampled.maximum(_worst(done.bias, sums, _scale(sums)))
@@ -113,12 +117,12 @@ class Case:
             return math.inf, _wrong("NaN or infinity in the output, or a part left unwritten")
         if error > self.tolerance:
             return error, _wrong(f"error {error:.2g} exceeds the tolerance {self.tolerance:.2g}")
-        if overall > (allowed := 2 * self.tolerance):
+        if overall > (allowed := self.tolerance + min(2 * self._passed_error, self.tolerance)):
             return overall, _wrong(
                 f"differs from a checked result by {overall:.2g}, more than {allowed:.2g}"
             )
         if self._passed is None:
-            self._passed = self.problem.empty(out.shape).copy_(out)
+            self._passed, self._passed_error = self.problem.empty(out.shape).copy_(out), error
         return error, None
 
     def loses_nan(self, run: Callable[[Operands], Operands]) -> Failure | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from convtune.backends.base import Algorithm, Declined, Limits, not_fusing
+from convtune.backends.base import Algorithm, Declined, Limits, not_meant_for
 from convtune.decision import Config, Decision, Failure, Trial
 from convtune.errors import NoAlgorithmWorked
 from convtune.hardware import hardware_of
@@ -100,7 +100,7 @@ def configs_of(
     algorithm: Algorithm, problem: Problem, limits: Limits
 ) -> Sequence[Config] | Failure:
     try:
-        configs = not_fusing(algorithm, problem) or algorithm.configs(problem, limits)
+        configs = not_meant_for(algorithm, problem) or algorithm.configs(problem, limits)
     except Exception as error:
         return failure_from(error)
     return Failure(configs.reason, "declined") if isinstance(configs, Declined) else configs

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, not_fusing
+from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, not_meant_for
 from convtune.decision import Config, Failure, Trial
 from convtune.errors import Unsupported, summary
 from convtune.problem import Problem
@@ -52,7 +52,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def prepare(algorithm: Algorithm, problem: Problem, config: Config, limits: Limits) -> Candidate:
     candidate = Candidate(Trial(algorithm.name, config))
     try:
-        plan = not_fusing(algorithm, problem) or algorithm.prepare(problem, config, limits)
+        plan = not_meant_for(algorithm, problem) or algorithm.prepare(problem, config, limits)
     except Exception as error:  # Whatever goes wrong costs this candidate and nothing more.
         candidate.fail(failure_from(error))
         return candidate

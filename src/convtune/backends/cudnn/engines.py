@@ -87,6 +87,8 @@ class Engines(Algorithm):
             return [_as_config(c) for rank in itertools.zip_longest(*turned) for c in rank if c]
 
     def _cannot_fuse(self, problem: Problem) -> Declined | None:
+        if problem.dtype == torch.int8:  # In 9.19, on every problem that was tried.
+            return Declined("its int8 engines round ties differently from the definition")
         if self.compiles or has_precompiled_pattern(problem):
             return None
         return Declined(
@@ -98,7 +100,6 @@ class Engines(Algorithm):
         strict_float32 = problem.dtype == torch.float32 and not problem.tf32
         rules = {
             "belongs to another cuDNN algorithm": engine.compiles != self.compiles,
-            "needs its int8 operands reordered": engine.wants_reordering,
             "rounds its inputs to a narrower type": Note.DOWN_CONVERTS_INPUTS in engine.notes,
             "uses TF32, which is off": strict_float32 and Note.TENSOR_CORE in engine.notes,
             "is not deterministic": limits.deterministic and Note.NONDETERMINISTIC in engine.notes,

@@ -16,7 +16,6 @@ from convtune.problem import Problem
 _MOST_KNOBS = 24
 _MOST_NOTES = 32
 _RUNTIME_COMPILATION = 0
-_WANTS_REORDERED_OPERANDS = {1, 2}
 
 
 class Heuristic(enum.IntEnum):
@@ -45,7 +44,6 @@ class Engine:
     descriptor: Descriptor
     notes: frozenset[int]
     compiles: bool
-    wants_reordering: bool
 
     @functools.cached_property
     def knobs(self) -> Mapping[int, range]:
@@ -77,10 +75,7 @@ class Graph:
             engine = Descriptor(Kind.ENGINE, {d.ENGINE_GRAPH: self._graph, d.ENGINE_INDEX: index})
             notes = frozenset(engine.numbers(d.ENGINE_NUMERICAL_NOTES, _MOST_NOTES))
             behavior = engine.numbers(d.ENGINE_BEHAVIOR_NOTES, _MOST_NOTES)
-            reordering = not _WANTS_REORDERED_OPERANDS.isdisjoint(behavior)
-            self._engines[index] = Engine(
-                engine, notes, _RUNTIME_COMPILATION in behavior, reordering
-            )
+            self._engines[index] = Engine(engine, notes, _RUNTIME_COMPILATION in behavior)
         return self._engines[index]
 
     def suggestions(self, mode: Heuristic) -> list[Choice]:

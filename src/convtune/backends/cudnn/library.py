@@ -18,14 +18,7 @@ from convtune.layouts import MAX_ALIGNMENT, dense_strides
 from convtune.problem import Problem, Shape
 
 CROSS_CORRELATION = 1
-DATA_TYPES = {
-    torch.float32: 0,
-    torch.float64: 1,
-    torch.float16: 2,
-    torch.int8: 3,
-    torch.int32: 4,
-    torch.bfloat16: 9,
-}
+DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 9}
 
 _MAJOR_VERSION = 9
 _MOST_TAPS_FOR_GENERAL_KERNELS = 256
@@ -107,13 +100,8 @@ def too_slow_to_try(problem: Problem) -> Declined | None:
     return None
 
 
-def sum_dtype(problem: Problem) -> torch.dtype:
-    is_int8 = problem.dtype == torch.int8
-    return torch.int32 if is_int8 else torch.promote_types(problem.dtype, torch.float32)
-
-
 def compute_type(problem: Problem) -> int:
-    return DATA_TYPES[sum_dtype(problem)]
+    return DATA_TYPES[torch.promote_types(problem.dtype, torch.float32)]
 
 
 def is_channels_last(problem: Problem) -> bool:

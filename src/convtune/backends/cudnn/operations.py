@@ -72,7 +72,7 @@ class Operations:
         if not problem.is_fused:
             self._convolve(a, b, out)
             return
-        x = self._tensor(cudnn.sum_dtype(problem), problem.output)
+        x = self._tensor(self._math, problem.output)
         self._convolve(a, b, x)
         *steps, last = [*self._sum_steps(), *self._activation_steps()]
         for step in steps:

@@ -12,6 +12,8 @@ from convtune.launch.program import Offset, Slot
 from convtune.layouts import MAX_ALIGNMENT, Layout, dense_strides
 from convtune.problem import Problem
 
+BUFFER_ALIGNMENT = 512  # That of PyTorch's allocator, which libraries are used to.
+
 _THREADS = 256
 _CHANNEL_AXIS = 1
 _SIDE_BY_SIDE = 4  # Threads whose vectors are neighbours in the inner tensor: two sectors.
@@ -32,6 +34,11 @@ class _Walk(NamedTuple):
     start: tuple[int, ...]
     sizes: list[int]  # Of the checked coordinates.
     is_checked: bool
+
+
+def in_words(problem: Problem) -> Problem:
+    """Stands in for a vectored problem in a Copy, which then moves each vector as one element."""
+    return Problem((1, 1, 1), (1, 1, 1), dtype="float32", device=problem.device)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from convtune.arithmetic import round_up
 from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, finish_bias
-from convtune.backends.forms.copying import Copy
+from convtune.backends.forms.copying import BUFFER_ALIGNMENT, Copy
 from convtune.backends.forms.nesting import inner_plan, nesting_objection
 from convtune.backends.forms.views import View
 from convtune.backends.kernels import launches, loading
@@ -26,7 +26,6 @@ from convtune.problem import Problem, by_direction
 from convtune.threads import parallel_map
 
 _SLOTS = (Slot.A, Slot.B, Slot.OUT)
-_BUFFER_ALIGNMENT = 512  # That of PyTorch's allocator, which libraries are used to.
 
 
 def inner_problem(outer: Problem, **changes: object) -> Problem:
@@ -66,7 +65,7 @@ class Rewrite:
     @cached_property
     def buffer_bytes(self) -> list[int]:
         sizes = (math.prod(view.shape) * self.outer.dtype.itemsize for view in self.views)
-        padded = (round_up(size, _BUFFER_ALIGNMENT) for size in sizes)
+        padded = (round_up(size, BUFFER_ALIGNMENT) for size in sizes)
         return [size * copied for size, copied in zip(padded, self.copied, strict=True)]
 
     @property

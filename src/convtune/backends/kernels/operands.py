@@ -4,28 +4,29 @@ import math
 
 from convtune.arithmetic import round_up
 from convtune.backends.base import Declined
-from convtune.backends.forms.copying import Copy
+from convtune.backends.forms.copying import BUFFER_ALIGNMENT, Copy, in_words
 from convtune.backends.forms.views import View, along, plain_axes
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS
 from convtune.backends.kernels.launches import Launch, side_by_side
 from convtune.hardware import Hardware
 from convtune.launch.program import Offset, Slot
-from convtune.layouts import MAX_ALIGNMENT
+from convtune.layouts import MAX_ALIGNMENT, VECTOR
 from convtune.problem import Problem
-
-_BUFFER_ALIGNMENT = 512
 
 
 class ChannelsInnermost:
     """The summed channels are innermost in both, and padded to whole 16 bytes."""
 
     def __init__(self, problem: Problem) -> None:
-        self._problem = problem
         source, weight = problem.shapes[:2]
-        self.channels = round_up(source[1], MAX_ALIGNMENT // problem.dtype.itemsize)
+        self.channels = padded = round_up(source[1], MAX_ALIGNMENT // problem.dtype.itemsize)
+        self._problem = in_words(problem) if problem.vectored else problem
+        if problem.vectored:
+            source, weight = ((n, count // VECTOR, *sizes) for n, count, *sizes in (source, weight))
+            padded //= VECTOR
         results, summed = (0, 1) if problem.direction == "forward" else (1, 0)
-        source_axes = [[along(0, source[0])], [along(1, self.channels)], *plain_axes(source)[2:]]
-        weight_axes = [[along(results, weight[results])], [along(summed, self.channels)]]
+        source_axes = [[along(0, source[0])], [along(1, padded)], *plain_axes(source)[2:]]
+        weight_axes = [[along(results, weight[results])], [along(summed, padded)]]
         views = View(source, source_axes), View(weight, weight_axes + plain_axes(weight)[2:])
 
         self._copies: list[Copy] = []
@@ -51,5 +52,5 @@ class ChannelsInnermost:
         buffer = Offset(Slot.WORKSPACE, self.workspace_bytes)
         self._copies.append(Copy(self._problem, view, "channels_last", buffer, slot, alignment))
         size = math.prod(view.shape) * self._problem.dtype.itemsize
-        self.workspace_bytes += round_up(size, _BUFFER_ALIGNMENT)
+        self.workspace_bytes += round_up(size, BUFFER_ALIGNMENT)
         return buffer

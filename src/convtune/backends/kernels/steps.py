@@ -46,6 +46,7 @@ class Steps:
     geometry: Geometry
     rank: int
     shifts: int = 1
+    packed: int = 1  # Channels of a channels-first result that lie side by side.
 
     @property
     def slides(self) -> tuple[Slide, ...]:
@@ -84,7 +85,7 @@ class Steps:
 
     @functools.cached_property
     def by_phase(self) -> dict[tuple[int, ...], list[Step]]:
-        """The columns' phase changes fastest. A step names its tap that reads furthest to the left."""
+        """The columns' phase changes fastest. A step names its tap that reads furthest left."""
         tap_steps = [math.prod(s.taps for s in self.slides[:i]) for i in range(self.rank)]
         phases = {}
         for backwards in itertools.product(*(range(s.divisor) for s in reversed(self.slides))):
@@ -110,7 +111,7 @@ class Steps:
         view = self.geometry.result
         steps = (view.step.column, view.step.row, view.step.depth)
         axes = [
-            ResultAxis(walk.grid, slide.result_size, step, slide.divisor)
+            ResultAxis(walk.grid, slide.result_size, step * self.packed, slide.divisor)
             for walk, slide, step in zip(self.walks, self.slides, steps, strict=False)
         ]
         if self.woven > 1:

@@ -26,6 +26,7 @@ from convtune.backends.kernels.steps import Steps
 from convtune.decision import Config
 from convtune.hardware import Hardware
 from convtune.launch.tensor_maps import TensorMap
+from convtune.layouts import VECTOR
 from convtune.problem import Problem
 
 _HOPPER = (9, 0)
@@ -39,8 +40,10 @@ _LEFT_SIDES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (4, 1))  # Warpgroups and
 
 
 @functools.lru_cache(maxsize=32)
-def _steps(geometry: Geometry, rank: int, shifts: int) -> Steps:
-    return Steps(geometry, rank, shifts)
+def _steps(problem: Problem, shifts: int) -> Steps:
+    geometry = Geometry.of(problem)
+    packed = VECTOR if problem.vectored and not geometry.channels_last else 1
+    return Steps(geometry, problem.rank, shifts, packed)
 
 
 @functools.lru_cache(maxsize=16)
@@ -48,12 +51,12 @@ def _operands(problem: Problem) -> ChannelsInnermost:
     return ChannelsInnermost(problem)
 
 
-def _shift_counts(geometry: Geometry, rank: int) -> list[int]:
+def _shift_counts(problem: Problem, geometry: Geometry) -> list[int]:
     columns = geometry.columns
     if columns.scale > 1 or columns.divisor > 1:
         return [1]
     most = max(n for n in range(1, _MOST_SHIFTS + 1) if columns.taps % n == 0)
-    return [1] if _steps(geometry, rank, most).objection() else sorted({1, most})
+    return [1] if _steps(problem, most).objection() else sorted({1, most})
 
 
 class _Convolution(Design):
@@ -73,9 +76,9 @@ class _Convolution(Design):
             1: sorted({even_tile(filters, most, step) for most in slabs}),
         }
         for points_left, (warpgroups, repeats), shifts in itertools.product(
-            (1, 0) if geometry.channels_last else (0,),
+            (1, 0) if geometry.channels_last or problem.vectored else (0,),
             _LEFT_SIDES,
-            _shift_counts(geometry, problem.rank),
+            _shift_counts(problem, geometry),
         ):
             left = 64 * warpgroups * repeats
             if not points_left and even_tile(filters, left, 64) != left:
@@ -99,7 +102,7 @@ class _Convolution(Design):
         self, problem: Problem, geometry: Geometry, hardware: Hardware, config: Config
     ) -> None:
         super().__init__(problem, geometry, hardware, config)
-        self.steps = _steps(geometry, problem.rank, config["shifts"])
+        self.steps = _steps(problem, config["shifts"])
         self.operands = _operands(problem)
         sides = (64 * config["warpgroups"] * config["repeats"], config["width"])
         self.points, self.filters = sides if config["points_left"] else sides[::-1]
@@ -112,21 +115,29 @@ class _Convolution(Design):
         self.stage_bytes = self.point_bytes + config["shifts"] * self.filter_bytes
 
     @property
-    def columns_touch(self) -> bool:
-        return bool(self.config["points_left"]) == self.geometry.channels_last
+    def pairs_touch(self) -> bool:
+        """Whether a thread's neighbouring sums are neighbours in the result too."""
+        channels_touch = self.geometry.channels_last or self.steps.packed > 1
+        return bool(self.config["points_left"]) == channels_touch
 
     @property
     def patch(self) -> int:
         return min(self.config["width"], 128 // self.geometry.element_bytes)
 
     @property
+    def lines_and_run(self) -> tuple[int, int]:
+        """A patch's shape in the order of the result's memory."""
+        points, channels = (16, self.patch) if self.config["points_left"] else (self.patch, 16)
+        if self.geometry.channels_last:
+            return points, channels
+        return channels // self.steps.packed, points * self.steps.woven * self.steps.packed
+
+    @property
     def line_bytes(self) -> int:
         """An odd multiple of what a row's lanes write at once keeps the rows in different banks."""
         size = self.geometry.element_bytes
-        run, unit = (
-            (self.patch * self.steps.woven, max(8 * size, 16)) if self.columns_touch else (16, 16)
-        )
-        return (ceil_div(run * size, unit) | 1) * unit
+        unit = max(8 * size, 16) if self.pairs_touch else 16
+        return (ceil_div(self.lines_and_run[1] * size, unit) | 1) * unit
 
     @functools.cached_property
     def epilogue_bytes(self) -> int:
@@ -134,7 +145,7 @@ class _Convolution(Design):
         config, fused = self.config, self.problem.epilogue
         keeps_all = fused.has_side_input or self.steps.woven > 1
         patches = config["repeats"] * ceil_div(config["width"], self.patch) if keeps_all else 1
-        lines = 16 if self.columns_touch else self.patch
+        lines = self.lines_and_run[0]
         kinds = 3 if "channel" in (fused.scale, fused.side_scale) else self.problem.bias
         channels = config["width"] if config["points_left"] else 16 * config["repeats"]
         terms = max(4 * kinds * channels, 8)
@@ -145,7 +156,9 @@ class _Convolution(Design):
         geometry, columns = self.geometry, self.steps.result_axes[0]
         if geometry.channels_last:
             return math.gcd(geometry.chunk, geometry.result.size.channel)
-        return math.gcd(geometry.chunk, columns.grid, columns.size) if columns.step == 1 else 1
+        packed = self.steps.packed
+        points = math.gcd(geometry.chunk // packed, columns.grid, columns.size)
+        return packed * (points if columns.step == packed else 1)
 
     @functools.cached_property
     def stages(self) -> int:
@@ -202,7 +215,7 @@ class _Convolution(Design):
         moving = max(self.geometry.element_bytes, 2) / 23
         moving *= 1 + self.problem.epilogue.has_side_input
         phase = self.points * self.filters * (moving + locating) + 200
-        return len(self.steps.by_phase) * phase * (1 if self.columns_touch else 1.35)
+        return len(self.steps.by_phase) * phase * (1 if self.pairs_touch else 1.35)
 
     def constants(self) -> Constants:
         config, steps = self.config, self.steps
@@ -229,6 +242,10 @@ class _Convolution(Design):
             "LINE_BYTES": self.line_bytes,
             "VECTOR": self.vector,
             "WOVEN": steps.woven,
+            "PACKED": steps.packed,
+            "LINES": self.lines_and_run[0],
+            "RUN": self.lines_and_run[1],
+            "PAIRS_TOUCH": self.pairs_touch and steps.woven == 1,
             **epilogue.constants(self.problem),
         }
 
@@ -299,6 +316,7 @@ def _varied(ranked: tuple[Design, ...]) -> list[Design]:
 class WarpgroupGemm(KernelAlgorithm):
     name = "warpgroup_gemm"
     fuses = True
+    takes_vectors = True
     optimism = 0.8
     convolution = _Convolution
 
@@ -307,7 +325,7 @@ class WarpgroupGemm(KernelAlgorithm):
             return Declined("needs the direction forward or backward_input")
         if problem.groups != 1:
             return Declined(f"needs one group, got groups={problem.groups}")
-        steps = _steps(Geometry.of(problem), problem.rank, 1)
+        steps = _steps(problem, 1)
         return not_for_tensor_cores(problem) or steps.objection() or _operands(problem).objection()
 
     def ranked(self, problem: Problem, hardware: Hardware) -> list[Design]:

@@ -16,7 +16,8 @@ from convtune.problem import Axis, Problem, check_channels, check_fit
 SCHEMA = (
     "(Tensor input, Tensor weight, Tensor? bias, Tensor? side, float scale, Tensor? scales, "
     "float side_scale, Tensor? side_scales, int[] stride, int[] low, int[] high, int[] dilation, "
-    "int groups, str activation, float negative_slope, bool channels_last, str? algorithm=None)"
+    "int groups, str activation, float negative_slope, bool channels_last, str? algorithm=None, "
+    "bool vectored=False)"
 )
 
 DTYPES = (*arguments.DTYPES.values(), torch.int8)
@@ -43,6 +44,7 @@ class FusedCall(NamedTuple):
     negative_slope: float
     channels_last: bool
     algorithm: str | None = None
+    vectored: bool = False  # As in a Problem.
 
     @property
     def tensors(self) -> tuple[Any, ...]:
@@ -86,6 +88,7 @@ class FusedCall(NamedTuple):
             device=self.input.device,
             bias=self.bias is not None,
             epilogue=self.epilogue,
+            vectored=self.vectored,
         )
 
 

@@ -61,7 +61,9 @@ def _through_activation(call: FusedCall, gradient: torch.Tensor, output: Any) ->
         return gradient
     if output is None:  # Computing the activation's argument again saves storing it.
         algorithm = call.algorithm and "default"  # The one named may lack this other problem.
-        output = torch.ops.convtune.fused_conv(*call._replace(activation="none")[:-1], algorithm)
+        output = torch.ops.convtune.fused_conv(
+            *call._replace(activation="none", algorithm=algorithm)
+        )
     match call.activation:
         case "relu":
             return aten.threshold_backward(gradient, output, 0)

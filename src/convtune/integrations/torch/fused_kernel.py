@@ -78,6 +78,7 @@ def _answer(call: FusedCall) -> tuple[torch.Tensor, FusedRoute | None]:
         call.negative_slope,
         call.channels_last,
         call.algorithm,
+        call.vectored,
         settings,
         torch_flags.snapshot(),
     )

@@ -14,10 +14,10 @@ namespace convtune {
 
 // The schema's arguments, as in integrations/torch/fused_call.py.
 struct FusedCall {
-  static constexpr size_t COUNT = 17;
+  static constexpr size_t COUNT = 18;
   const c10::IValue &input, &weight, &bias, &side, &scale, &scales, &side_scale, &side_scales;
   const c10::IValue &stride, &low, &high, &dilation, &groups;
-  const c10::IValue &activation, &negative_slope, &channels_last, &algorithm;
+  const c10::IValue &activation, &negative_slope, &channels_last, &algorithm, &vectored;
 
   template <size_t... Index>
   static FusedCall on(const torch::jit::Stack& stack, std::index_sequence<Index...>) {
@@ -62,7 +62,8 @@ Signature signature_of(const FusedCall& call) {
   Signature signature(environment_stamp(), call.scale.toDouble() == 1,
                       call.side_scale.toDouble() == 1, call.groups.toInt(),
                       call.activation.toStringView(), call.channels_last.toBool(),
-                      c10::bit_cast<Word>(call.negative_slope.toDouble()), call.algorithm.isNone());
+                      c10::bit_cast<Word>(call.negative_slope.toDouble()), call.algorithm.isNone(),
+                      call.vectored.toBool());
   if (!call.algorithm.isNone()) signature.add(call.algorithm.toStringView());
   for (const auto* tensor : call.tensors()) signature.add(tensor_or_none(*tensor));
   for (const auto* list : {&call.stride, &call.low, &call.high, &call.dilation}) {

@@ -1,4 +1,4 @@
-// A Python function that follows a known fused route. torch.ops takes longer to read seventeen
+// A Python function that follows a known fused route. torch.ops takes longer to read eighteen
 // arguments than a launch takes. Whatever is new, unusual or fails gets None, and is then left to
 // the operator, so nothing is raised from here.
 
@@ -48,8 +48,8 @@ using Owned = std::unique_ptr<PyObject, Release>;
 PyObject *tensor_type, *parameter_type, *impl_attribute;
 PyObject* (*wrap)(const at::TensorBase&);
 
-// One letter for each argument of the schema. Capitals may be None.
-constexpr std::string_view KINDS = "ttTTfTfTllllisfbS";
+// One letter for each argument of the schema. Capitals may be None, or left out.
+constexpr std::string_view KINDS = "ttTTfTfTllllisfbSB";
 static_assert(KINDS.size() == FusedCall::COUNT);
 
 // Any other key stands for something that the dispatcher has to see to.
@@ -89,6 +89,7 @@ bool push(char kind, PyObject* given, torch::jit::Stack& stack) {
     stack.push_back(std::move(value));
     return true;
   };
+  if (given == &_Py_NoneStruct && kind == 'B') return put(false);
   if (given == &_Py_NoneStruct) return (kind == 'T' || kind == 'S') && put({});
   const PyObject* type = Owned(PyObject_Type(given)).get();
   switch (kind) {
@@ -100,6 +101,7 @@ bool push(char kind, PyObject* given, torch::jit::Stack& stack) {
     case 'i':
       return type == &PyLong_Type && put(Word(PyLong_AsLongLong(given)));
     case 'b':
+    case 'B':
       return (given == &_Py_TrueStruct || given == &_Py_FalseStruct) &&
              put(given == &_Py_TrueStruct);
     case 'l':

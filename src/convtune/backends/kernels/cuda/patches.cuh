@@ -1,7 +1,8 @@
 // Takes a warp's sums to the result. A patch of 16 rows by PATCH columns goes through shared memory,
 // so that it leaves in vectors along whichever axis is contiguous. The side input comes the same way.
 //
-// Channels-first, a row's WOVEN phases fill one patch between them before it leaves.
+// Channels-first, a row's WOVEN phases fill one patch between them before it leaves, and PACKED
+// channels of int8 may lie side by side at each point.
 
 #include "epilogue.cuh"
 
@@ -31,9 +32,6 @@ struct Result {
     return exists && point < images;
   }
 };
-
-constexpr bool COLUMNS_TOUCH = POINTS_LEFT == CHANNELS_LAST;
-constexpr int LINES = COLUMNS_TOUCH ? 16 : PATCH, RUN = COLUMNS_TOUCH ? PATCH * WOVEN : 16;
 
 // The terms of a warp's channels, fetched before the products so that the epilogue need not wait.
 struct WarpTerms {
@@ -74,13 +72,14 @@ struct Patch {
   int first_term;
 
   INLINE char* address(int row, int column) const {
-    return staged + (COLUMNS_TOUCH ? row * LINE_BYTES + column * ELEMENT_BYTES
-                                   : column * LINE_BYTES + row * ELEMENT_BYTES);
+    const unsigned point = POINTS_LEFT ? row : column, channel = POINTS_LEFT ? column : row;
+    if constexpr (CHANNELS_LAST) return staged + (point * LINE_BYTES + channel * ELEMENT_BYTES);
+    return staged + (channel / PACKED * LINE_BYTES + (point * PACKED + channel % PACKED) * ELEMENT_BYTES);
   }
 
   // Lane 4g + t has columns 2t and 2t + 1 of every 8, in rows g and g + 8.
   INLINE void stage(const Sum* sums, int phase, const Epilogue& epilogue, const WarpTerms& kept) const {
-    constexpr int TOGETHER = COLUMNS_TOUCH && WOVEN == 1 ? 2 : 1;
+    constexpr int TOGETHER = PAIRS_TOUCH ? 2 : 1;
     const int lane = threadIdx.x % 32;
     Terms terms[2];
     if constexpr (!POINTS_LEFT) {
@@ -120,7 +119,8 @@ struct Patch {
     for (int first = 0; first < COUNT; first += 32) {
       int line = first + threadIdx.x % 32, offset;
       const int along = split_off<ALONG>(line) * VECTOR;
-      const int row = COLUMNS_TOUCH ? line : along, column = COLUMNS_TOUCH ? along : line;
+      const int point = CHANNELS_LAST ? line : along / PACKED, channel = CHANNELS_LAST ? along : line * PACKED;
+      const int row = POINTS_LEFT ? point : channel, column = POINTS_LEFT ? channel : point;
       if (column >= columns * WOVEN || (COUNT % 32 && line >= LINES)) continue;
       const int left = first_row + row, right = first_column * WOVEN + column;
       const bool exists = result.locate(offset, POINTS_LEFT ? left : right, POINTS_LEFT ? right : left, phase);

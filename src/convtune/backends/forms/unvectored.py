@@ -1,0 +1,78 @@
+"""A problem in vectors of four channels as the same one in channels-last."""
+
+import math
+from collections.abc import Sequence
+
+from convtune.arithmetic import round_up
+from convtune.backends.base import Algorithm, Declined, Limits, Plan, not_on_nvidia
+from convtune.backends.forms.copying import BUFFER_ALIGNMENT, Copy, in_words
+from convtune.backends.forms.nesting import inner_plan, nesting_objection
+from convtune.backends.forms.views import unchanged
+from convtune.backends.kernels import launches, loading
+from convtune.backends.kernels.algorithm import beyond_kernels
+from convtune.backends.program_plan import ProgramPlan
+from convtune.decision import Config
+from convtune.hardware import hardware_of
+from convtune.launch.program import Call, Offset, Slot, relocated
+from convtune.layouts import MAX_ALIGNMENT, VECTOR
+from convtune.problem import Problem
+
+
+class Unvectored(Algorithm):
+    name = "unvectored"
+    nests = True
+    fuses = True
+    takes_vectors = True
+
+    def __init__(self) -> None:
+        self.version = launches.fingerprint()
+
+    def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
+        if not problem.vectored:
+            return Declined("needs int8 in vectors of four channels")
+        declined = not_on_nvidia(problem) or nesting_objection(limits, 0)
+        return declined or beyond_kernels(problem, hardware_of(problem.device)) or [{}]
+
+    def fastest_possible(self, problem: Problem) -> float:
+        hardware = hardware_of(problem.device)
+        copying = 2 * problem.bytes_moved / hardware.bandwidth + hardware.launch_seconds
+        return copying + hardware.floor(problem)
+
+    def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
+        if isinstance(declined := self.configs(problem, limits), Declined):
+            return declined
+        (*gathers, scatter), own_bytes = copies_of(problem)
+        inner = problem.without_vectors().replace(alignment=[MAX_ALIGNMENT] * 2)
+        if isinstance(solved := inner_plan(inner, limits, own_bytes, True), Declined):
+            return solved
+        if not isinstance(solved.plan, ProgramPlan):
+            return Declined(f"gains nothing around {solved.chain}")
+
+        def calls(each: Sequence[launches.Launch]) -> list[Call]:
+            return [
+                c for one in each for c in loading.calls(one, problem.device, limits.kernel_dir)
+            ]
+
+        places = {copy.outer: copy.inner for copy in (*gathers, scatter)}
+        places[Slot.WORKSPACE] = Offset(Slot.WORKSPACE, own_bytes)
+        first = calls(launches.side_by_side([copy.launch() for copy in gathers]))
+        whole = [*first, *relocated(solved.plan.calls, places), *calls([scatter.launch()])]
+        plan = ProgramPlan(problem, whole, own_bytes + solved.workspace_bytes, True, solved.plan)
+        plan.inner = solved.chain
+        return plan
+
+
+def copies_of(problem: Problem) -> tuple[list[Copy], int]:
+    """The result's comes last. Also the bytes of their buffers."""
+    shapes = {Slot.A: problem.input, Slot.B: problem.weight}
+    if problem.epilogue.has_side_input:
+        shapes[Slot.SIDE] = problem.output
+    shapes[Slot.OUT] = problem.output
+    alignments = dict(zip((Slot.A, Slot.B), problem.alignment, strict=True))
+    copies, used = [], 0
+    for slot, (count, channels, *sizes) in shapes.items():
+        view, buffer = unchanged((count, channels // VECTOR, *sizes)), Offset(Slot.WORKSPACE, used)
+        aligned = alignments.get(slot, MAX_ALIGNMENT)
+        copies.append(Copy(in_words(problem), view, "channels_last", buffer, slot, aligned))
+        used += round_up(VECTOR * math.prod(view.shape), BUFFER_ALIGNMENT)
+    return copies, used
