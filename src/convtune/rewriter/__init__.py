@@ -5,9 +5,13 @@ Pure Python: only Reading.problem() loads PyTorch, and nothing loads JAX.
 
 import dataclasses
 
+from convtune.errors import Unsupported
 from convtune.rewriter.choices import readings, shortlist
 from convtune.rewriter.convolution import GeneralConvolution
 from convtune.rewriter.dimensions import DimensionNumbers
+from convtune.rewriter.hlo.parser import parse
+from convtune.rewriter.hlo.printer import to_hlo
+from convtune.rewriter.hlo.tokens import InvalidHlo
 from convtune.rewriter.reading import Canonical, GeneralOnly, Reading, Zeros
 from convtune.rewriter.steps import Pad, Reshape, Reverse, Slice, Step, Transpose
 
@@ -16,6 +20,7 @@ __all__ = [
     "DimensionNumbers",
     "GeneralConvolution",
     "GeneralOnly",
+    "InvalidHlo",
     "Pad",
     "Reading",
     "Reshape",
@@ -24,13 +29,24 @@ __all__ = [
     "Step",
     "Transpose",
     "Zeros",
+    "parse",
     "readings",
     "rewrite",
     "shortlist",
+    "to_hlo",
 ]
 
 
-def rewrite(convolution: GeneralConvolution) -> Reading:
-    """XLA's reading, with the other valid ones as its `alternatives`."""
-    first, *others = readings(convolution)
+def rewrite(convolution: str | GeneralConvolution) -> Reading:
+    """XLA's reading of a convolution or its HLO text, with the others as its `alternatives`.
+
+    Like XLA's pass it refuses complex types and 8-bit floats, with Unsupported; readings() marks
+    those GeneralOnly instead. Text that cannot be read raises InvalidHlo.
+    """
+    conv = convolution if isinstance(convolution, GeneralConvolution) else parse(convolution)
+    if conv.dtype.startswith(("complex", "float8")):
+        raise Unsupported(
+            f"the rewriter takes neither complex types nor 8-bit floats, got {conv.dtype}"
+        )
+    first, *others = readings(conv)
     return dataclasses.replace(first, alternatives=tuple(others))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from convtune.errors import InvalidProblem
 from convtune.rewriter.dimensions import DimensionNumbers
+from convtune.rewriter.roles import USUAL_ROLES
 
 Shape = tuple[int, ...]
 
@@ -55,9 +56,10 @@ class GeneralConvolution:
     axis's padding is a number or (low, high), and may be negative. `dtype` is the type to compute
     in, or its name as NumPy spells it.
 
-    The last three fields say where rhs came from. They never change the numbers, only which
+    The last four fields say where it came from. They never change the numbers, only which
     reading is XLA's: `rhs_reversed` marks the spatial axes along which a separate reverse produced
-    it, and `rhs_from_1d` says that it is a 1-D filter reshaped to 2-D.
+    rhs, `rhs_from_1d` says that rhs is a 1-D filter reshaped to 2-D, and `kind` is a direction that
+    XLA has already assigned.
     """
 
     lhs_shape: Shape
@@ -74,6 +76,7 @@ class GeneralConvolution:
     rhs_reversed: tuple[bool, ...]
     rhs_constant: bool
     rhs_from_1d: bool
+    kind: str | None
 
     def __init__(
         self,
@@ -91,6 +94,7 @@ class GeneralConvolution:
         rhs_reversed: bool | Sequence[bool] = False,
         rhs_constant: bool = False,
         rhs_from_1d: bool = False,
+        kind: str | None = None,
     ) -> None:
         def put(name: str, value: object) -> None:
             object.__setattr__(self, name, value)
@@ -109,6 +113,9 @@ class GeneralConvolution:
         put("dtype", str(getattr(dtype, "__name__", dtype)).removeprefix("torch."))
         put("rhs_constant", bool(rhs_constant))
         put("rhs_from_1d", bool(rhs_from_1d))
+        put("kind", kind)
+        if kind not in (None, *USUAL_ROLES):
+            raise InvalidProblem(f"kind must be None, {', '.join(USUAL_ROLES)}, got {kind!r}")
         _check_groups(self)
         _check_padding(self)
 

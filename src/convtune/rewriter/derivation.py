@@ -31,7 +31,7 @@ class _Axis(NamedTuple):
     folded: bool
 
     @property
-    def index(self) -> str:
+    def name(self) -> str:
         return str(self.number)
 
 
@@ -88,12 +88,12 @@ def _in_problem(roles: Roles, axes: list[_Axis]) -> dict[Array, Arrangement]:
     def shared(*pair: Array) -> tuple[str, ...]:
         (third,) = set(ARRAYS) - set(pair)
         index = {"lhs": "filter", "rhs": "batch", "out": "feature"}[third]
-        return index, *(axis.index for axis in axes if axis.folded and axis.roles.weight == third)
+        return index, *(axis.name for axis in axes if axis.folded and axis.roles.weight == third)
 
     batch = shared(roles.input, roles.output)
     width = shared(roles.input, roles.weight)
     filters = shared(roles.weight, roles.output)
-    space: Arrangement = [(axis.index,) for axis in axes if not axis.folded] or [()]
+    space: Arrangement = [(axis.name,) for axis in axes if not axis.folded] or [()]
     return {
         roles.input: [batch, ("group", *width), *space],
         roles.weight: [("group", *filters), width, *space],
@@ -127,11 +127,11 @@ def _index_sizes(conv: GeneralConvolution, name: Array, axes: list[_Axis]) -> Si
     for axis, window in zip(axes, conv.axes, strict=True):
         given = spatial.sizes_of(window)
         if name != axis.roles.input:
-            sizes[axis.index] = given[name]
+            sizes[axis.name] = given[name]
         elif axis.folded:
-            sizes[axis.index] = given[axis.roles.output]
+            sizes[axis.name] = given[axis.roles.output]
         else:
-            sizes[axis.index] = axis.fit.stop - axis.fit.start
+            sizes[axis.name] = axis.fit.stop - axis.fit.start
     return sizes
 
 
@@ -146,7 +146,7 @@ def _side(conv: GeneralConvolution, name: Array, axes: list[_Axis], target: Arra
     given, sizes = _as_given(conv, name), _index_sizes(conv, name, axes)
     positions = getattr(conv.dimensions, name)[2:]
     edits = {
-        positions[axis.number]: _edit(axis, sizes[axis.index])
+        positions[axis.number]: _edit(axis, sizes[axis.name])
         for axis in axes
         if axis.roles.input == name
     }

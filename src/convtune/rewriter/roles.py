@@ -25,10 +25,11 @@ FORWARD = Roles("lhs", "rhs", "out")
 BACKWARD_INPUT = Roles("out", "rhs", "lhs")
 BACKWARD_FILTER = Roles("lhs", "out", "rhs")
 
+USUAL_ROLES: dict[str, Roles] = {
+    roles.direction: roles for roles in (FORWARD, BACKWARD_INPUT, BACKWARD_FILTER)
+}
 ALL_ROLES = (
-    FORWARD,
-    BACKWARD_INPUT,
-    BACKWARD_FILTER,
+    *USUAL_ROLES.values(),
     Roles("rhs", "out", "lhs"),  # The filter gradient of a transposed convolution.
     Roles("out", "lhs", "rhs"),  # Arises in second derivatives.
     Roles("rhs", "lhs", "out"),

@@ -35,7 +35,7 @@ class Pad:
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    """Keeps start:stop:step of each axis, as in jax.lax.slice. Always in bounds, and never empty."""
+    """Keeps start:stop:step of each axis, as in jax.lax.slice. In bounds, and never empty."""
 
     start: tuple[int, ...]
     stop: tuple[int, ...]

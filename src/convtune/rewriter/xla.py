@@ -7,10 +7,12 @@ and whatever happens to its axes of size 1.
 
 from convtune.rewriter import spatial
 from convtune.rewriter.convolution import GeneralConvolution
-from convtune.rewriter.roles import BACKWARD_FILTER, BACKWARD_INPUT, FORWARD, Roles
+from convtune.rewriter.roles import BACKWARD_FILTER, BACKWARD_INPUT, FORWARD, USUAL_ROLES, Roles
 
 
 def xla_roles(conv: GeneralConvolution) -> Roles:
+    if conv.kind is not None:
+        return USUAL_ROLES[conv.kind]
     if conv.feature_group_count == 1 and all(stride == 1 for stride in conv.strides):
         if _is_backward_input(conv.before_reverse()):
             return BACKWARD_INPUT

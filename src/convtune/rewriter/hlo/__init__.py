@@ -1,0 +1,1 @@
+"""HLO text, to and from a GeneralConvolution."""
