@@ -12,6 +12,15 @@ from convtune import InvalidProblem
 from convtune.rewriter import GeneralConvolution, Pad, Reshape, Reverse, Slice, Transpose, Zeros
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On busy cores, threads spend far longer waiting for each other than on tensors this small."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def random_convolution(rng, rank=None, **fixed):
     while True:
         count = rng.choice([0, 1, 1, 1, 2, 2, 2, 3]) if rank is None else rank

@@ -15,6 +15,7 @@ from rewriter_support import (
     by_jax,
     by_reading,
     jax_function,
+    one_thread,  # noqa: F401
     operands,
     random_convolution,
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rewriter_support import assert_same, by_jax, by_reading, operands
+from rewriter_support import assert_same, by_jax, by_reading, one_thread, operands  # noqa: F401
 
 from convtune import Unsupported
 from convtune.rewriter import parse, readings, rewrite
