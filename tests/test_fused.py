@@ -251,6 +251,12 @@ def test_a_broken_rule_is_named(changes, message):
         fused_conv(**{"input": x, "weight": w} | changes)
 
 
+def test_a_slope_that_would_get_no_gradient_is_refused():
+    x, w, *_ = tensors()
+    with pytest.raises(TypeError, match="negative_slope must be a number, got Tensor"):
+        fused_conv(x, w, activation="leaky_relu", negative_slope=torch.ones((), requires_grad=True))
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_holds_the_winner_and_a_capture_tunes_nothing(launcher):
     given, unseen = tensors("cuda"), tensors("cuda", batch=3)

@@ -351,6 +351,29 @@ def test_weights_that_would_overflow_are_not_folded():
     assert operations(optimized) == {FUSED: 1, "mul": 1}
 
 
+def test_weights_that_would_underflow_are_not_folded():
+    model = Net(lambda m, x: m.b(x) / 1e3 / 1e4).half()
+
+    optimized = checked(model, image().half() * 1e4, tolerance=1e-5)
+
+    assert operations(optimized) == {FUSED: 1, "div": 1}
+
+
+@pytest.mark.parametrize(("dtype", "std", "mean"), [("bfloat16", 1, 1e3), ("float16", 3e4, 6e3)])
+def test_a_result_that_autocast_leaves_wide_is_not_rounded(dtype, std, mean):
+    model = Net(lambda m, x: m.norm(m.b(x * 3)) * (m.k * std) + m.k * mean)
+
+    with torch.autocast("cpu", getattr(torch, dtype)):
+        optimized, x = convtune.optimize(model, image(), layout=LAST), image()
+        torch.testing.assert_close(optimized(x), model(x), rtol=0, atol=0.2 * std)
+
+    assert "batch_norm" not in operations(optimized)
+
+
+def test_constants_that_differ_in_the_sign_of_zero_stay_apart():
+    checked(Net(lambda m, x: (x.copysign(torch.zeros(8)), x.copysign(-torch.zeros(8)))), image())
+
+
 def test_the_autocast_of_the_optimize_call_holds(device):
     same = nn.Conv2d(8, 8, 3, padding="same")
     model = Net(lambda m, x: m.b(frozen_norm(m, x)) + m.same(x), same=same).to(device)
@@ -484,6 +507,30 @@ def test_it_copies_and_saves_and_records_no_gradients():
         optimized.half()
 
 
+def test_it_meets_new_sizes_under_torch_compile():
+    model = Net(block)
+    compiled = torch.compile(checked(model, image()), backend="aot_eager")
+
+    for batch in (2, 3):
+        assert_same(compiled, model, image(batch))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_what_it_cannot_do_is_refused():
+    x = image()
+    optimized = checked(Net(block), x)
+
+    with pytest.raises(CannotOptimize, match="original for forward-mode AD"):
+        torch.func.jvp(optimized, (x,), (x,))
+    with pytest.raises(CannotOptimize, match="trace the original"):
+        torch.jit.trace(optimized, x)
+    for unfit in (x.to_sparse(), x.to("meta")):
+        with pytest.raises(CannotOptimize, match="dense tensors that hold data"):
+            optimized(unfit)
+    with pytest.raises(CannotOptimize, match="no TorchScript"):
+        convtune.optimize(torch.jit.script(nn.Conv2d(8, 8, 1)).eval(), x)
+
+
 @pytest.mark.gpu
 def test_it_is_captured_in_a_cuda_graph(tuned):
     model, x = Net(block).cuda(), image(device="cuda")
@@ -513,6 +560,7 @@ def partly_training():
         (lambda: Net(lambda m, x: x if x.sum() > 0 else -x), r"cannot export Net.*enable\(\)"),
         (lambda: Net(lambda m, x: x * m.k.add_(1)), "changes its own k"),
         (lambda: Net(block, lock=threading.Lock()), "deepcopy fails on Net"),
+        (lambda: Net(block, a=nn.LazyConv2d(8, 1)), "submodule a is lazy"),
     ],
 )
 def test_a_refusal_says_what_to_do(make, message):

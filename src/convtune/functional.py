@@ -1,5 +1,6 @@
 """PyTorch's convolution functions, with uneven padding, a choice of algorithm and an epilogue."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -155,6 +156,8 @@ def fused_conv(
         check_tensors(side_input=side_input)
     if not isinstance(activation, str):
         activation = arguments.one_of("activation", activation or "none", ACTIVATIONS)
+    if not isinstance(negative_slope, (float, int, numbers.Real)):
+        raise TypeError(f"negative_slope must be a number, got {type(negative_slope).__name__}")
     check_ranks(input, weight)
     x, weight, bias, side = autocast(input, weight, bias, side_input)
     is_batched = x.dim() == weight.dim()

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
 from convtune.integrations.torch.freezing import nodes
+from convtune.layouts import memory_of
 
 _MOST_NEW_ELEMENTS = 1 << 22  # Beyond its operands' size, a result is cheaper to make than to keep.
 
@@ -63,11 +64,15 @@ class Pool:
         if not isinstance(value, torch.Tensor):
             return value
         copy = value.clone()
-        if copy.layout != torch.strided:
+        if copy.layout != torch.strided or copy.is_quantized:
             return copy
         alike = self._kept[copy.shape, copy.stride(), copy.dtype, copy.device]
         for kept in alike:
-            if torch.equal(kept, copy):
+            if torch.equal(_bytes_of(kept), _bytes_of(copy)):  # As numbers, -0.0 equals 0.0.
                 return kept
         alike.append(copy)
         return copy
+
+
+def _bytes_of(dense: torch.Tensor) -> torch.Tensor:
+    return memory_of(dense).view(torch.uint8)

@@ -57,14 +57,18 @@ def _take_padding(layer: Layer, source: Node) -> tuple[Layer, Node]:
 
 
 def _fuse_chain(convolution: Node, layer: Layer, source: Node) -> None:
-    chain, fused = [convolution], _Fused(layer)
-    while len(chain[-1].users) == 1:
-        (user,) = chain[-1].users
-        if (longer := _absorb(fused, chain[-1], user)) is None:
+    chain = {convolution: _Fused(layer)}
+    end = convolution
+    while len(end.users) == 1:
+        (user,) = end.users
+        if (longer := _absorb(chain[end], end, user)) is None:
             break
-        chain, fused = [*chain, user], longer
+        chain[user], end = longer, user
+    while not _is_rounded_to(layer.dtype, end):
+        chain.popitem()
+        end = next(reversed(chain))
     # At the chain's end, the side input exists already.
-    end = chain[-1]
+    fused = chain[end]
     node = nodes.add_call(end, fused_layer, source, fused.side, like=nodes.traced(convolution))
     node.meta["layer"] = fused.layer
     if (like := nodes.traced(end)).dtype != layer.dtype:  # Float32 constants, under autocast.
@@ -72,6 +76,13 @@ def _fuse_chain(convolution: Node, layer: Layer, source: Node) -> None:
     end.replace_all_uses_with(node)
     for each in reversed(chain):
         each.graph.erase_node(each)
+
+
+def _is_rounded_to(dtype: torch.dtype, node: Node) -> bool:
+    """A value that the model keeps wider, as in sums * std + mean, may not fit in the dtype."""
+    if nodes.traced(node).dtype == dtype:
+        return True
+    return all(nodes.cast_source(user) and nodes.traced(user).dtype == dtype for user in node.users)
 
 
 def _absorb(fused: _Fused, value: Node, user: Node) -> _Fused | None:

@@ -48,8 +48,11 @@ class Layer:
     def then_affine(self, scale: torch.Tensor | float, shift: torch.Tensor | float) -> Self | None:
         """None if the dtype cannot hold the folded weights."""
         folded = replace(self, scale=self.scale * scale, bias=self.bias * scale + shift)
-        peaks = torch.stack([self.weight.abs().max() * folded.scale, folded.bias])
-        return folded if peaks.abs().max() <= torch.finfo(self.dtype).max else None
+        limits, unscaled = torch.finfo(self.dtype), self.weight.abs().max().item()
+        largest = unscaled * folded.scale.abs().max().item()
+        if 0 < largest < min(limits.smallest_normal, unscaled):  # Every weight would lose digits.
+            return None
+        return folded if largest <= limits.max and folded.bias.abs().max() <= limits.max else None
 
     def folded_weight(self) -> torch.Tensor:
         by_group: torch.Tensor = self.weight.double().unflatten(0, (self.groups, -1))

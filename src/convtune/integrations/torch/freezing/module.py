@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_flatten
 
 from convtune.errors import CannotOptimize
@@ -27,6 +28,8 @@ class OptimizedModel(torch.nn.Module):
         frozen, leaves = self._find(args, kwargs)
         if frozen.overwritten:
             _check_apart(leaves, frozen.overwritten)
+        if forward_ad._current_level >= 0:
+            _check_no_tangents(leaves)
         with torch.no_grad(), torch._C._DisableAutocast():
             results = frozen.function(*leaves)
         return results[0] if frozen.structure.is_leaf() else frozen.structure.unflatten(results)
@@ -65,6 +68,15 @@ def _signature(leaf: Any) -> Hashable:
         "inputs must be tensors, numbers, strings or None, in tuples, lists or dicts; got "
         f"{type(leaf).__name__}: wrap the model in a module that builds it from those"
     )
+
+
+def _check_no_tangents(leaves: Sequence[Any]) -> None:
+    """no_grad() does not stop them, and PyTorch would take each layer's for zero."""
+    for each in leaves:
+        if isinstance(each, torch.Tensor) and forward_ad.unpack_dual(each).tangent is not None:
+            raise CannotOptimize(
+                "an optimized model has no derivative: use the original for forward-mode AD"
+            )
 
 
 def _check_apart(leaves: Sequence[Any], overwritten: Sequence[int]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from convtune import arguments
 from convtune.errors import CannotOptimize
@@ -23,15 +24,22 @@ def optimize(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise CannotOptimize("torch.export takes no TorchScript: pass the module it was made from")
     if layout is not None:
         arguments.one_of("layout", layout, LAYOUTS)
     for name, module in model.named_modules():
-        if module.training:
-            raise CannotOptimize(
-                f"optimize is for inference, but {f'submodule {name}' if name else 'the model'} "
-                "is in training mode: call model.eval() first"
-            )
+        _check_module(f"submodule {name}" if name else "the model", module)
     return OptimizedModel(model, _as_call(example_inputs), layout)
+
+
+def _check_module(name: str, module: torch.nn.Module) -> None:
+    if module.training:
+        raise CannotOptimize(
+            f"optimize is for inference, but {name} is in training mode: call model.eval() first"
+        )
+    if isinstance(module, LazyModuleMixin) and module.has_uninitialized_params():
+        raise CannotOptimize(f"{name} is lazy and has no weights yet: call the model once first")
 
 
 def _as_call(example_inputs: Any) -> Call:

@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves
 
 from convtune import torch_flags
 from convtune.errors import CannotOptimize, summary
 from convtune.integrations.torch.freezing.constants import Pool
 from convtune.integrations.torch.freezing.freeze import Call, Frozen, freeze
+from convtune.integrations.torch.hooks import untraced
 from convtune.layouts import Layout
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
@@ -37,10 +39,12 @@ class Variants:
         self.frozen: dict[object, Frozen] = {}
         self._pool = Pool()
 
+    @untraced
     def add(self, key: object, call: Call, autocast: Autocast) -> Frozen:
         """Never drops one: a CUDA graph may hold the addresses of its constants."""
-        tensors = [*self.model.parameters(), *tree_leaves(call)]
-        devices = {each.device for each in tensors if isinstance(each, torch.Tensor)}
+        inputs = [each for each in tree_leaves(call) if isinstance(each, torch.Tensor)]
+        _check_freezable(inputs)
+        devices = {each.device for each in (*self.model.parameters(), *inputs)}
         if any(map(torch_flags.is_capturing, devices)):
             raise CannotOptimize(
                 "an optimized model cannot meet new input sizes while a CUDA graph is being "
@@ -57,6 +61,20 @@ class Variants:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"frozen": {}, "_pool": Pool()}
+
+
+def _check_freezable(inputs: list[torch.Tensor]) -> None:
+    if is_tracing():
+        raise CannotOptimize(
+            "torch.jit.trace cannot record an optimized model: trace the original, or use "
+            "torch.export on sizes that the optimized model has met"
+        )
+    for tensor in inputs:
+        if tensor.layout != torch.strided or tensor.is_meta:
+            raise CannotOptimize(
+                "a model is tuned by running it, so its inputs must be dense tensors that hold "
+                f"data; got {tensor.layout} on {tensor.device}"
+            )
 
 
 def _private_copy(model: torch.nn.Module) -> torch.nn.Module:
