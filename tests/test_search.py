@@ -205,7 +205,7 @@ def test_a_hopeless_candidate_ends_its_list(clock):
     assert clock.runs.count("listed") == 1
 
 
-@pytest.mark.parametrize(("launch", "winner"), [(20e-6, "eager"), (120e-6, "steady")])
+@pytest.mark.parametrize(("launch", "winner"), [(60e-6, "eager"), (120e-6, "steady")])
 def test_a_slow_launch_counts_against_a_plan_of_c_calls(clock, monkeypatch, launch, winner):
     class Launched(TensorPlan):
         needs_python, launch_seconds = False, launch

@@ -28,7 +28,7 @@ class Trial:
     """One configuration of one algorithm on one problem.
 
     `seconds` is device time, and None for a failure. `host_seconds` is the host time that counts
-    against a GPU candidate: all of it for one in Python, for others what exceeds a usual launch.
+    against a GPU candidate: all of it for one in Python, and for others only a slow launch.
     `inner` is, for a form, the chain that runs its inner problem.
     """
 

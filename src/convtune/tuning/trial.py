@@ -18,7 +18,9 @@ from convtune.tuning.timing import Sample, Timer
 _CLEAR_LOSER = 3  # Times the best cost so far.
 _MOST_REPEATS = 16
 _FIRST_HOST_GUESS = 60e-6
-_FREE_LAUNCH_SECONDS = 25e-6  # About what PyTorch's own call takes.
+_USUAL_LAUNCH_SECONDS = 25e-6  # About what PyTorch's own call takes.
+# In a trial the host's caches are cold, and an ordinary cuDNN launch was seen to take up to 85 us.
+_SLOW_LAUNCH_SECONDS = 90e-6
 
 
 @dataclass
@@ -152,7 +154,8 @@ def _host_charge(plan: Plan, sample: Sample) -> float:
     """Some of cuDNN's engines, and its classic interface, pick a kernel anew on each call."""
     if plan.needs_python:
         return sample.host
-    return max(min(plan.launch_seconds, sample.host) - _FREE_LAUNCH_SECONDS, 0.0)
+    launch = min(plan.launch_seconds, sample.host)
+    return launch - _USUAL_LAUNCH_SECONDS if launch > _SLOW_LAUNCH_SECONDS else 0.0
 
 
 def _measure_workspace(plan: Plan, operands: Operands) -> int:
