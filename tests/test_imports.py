@@ -11,6 +11,7 @@ import convtune
 LAYERS = [
     "__main__",
     "cli",
+    "report",
     "bench",
     "__init__",
     "jax",

@@ -1,20 +1,12 @@
-"""Every command and flag. Nothing here may import PyTorch."""
+"""Every command. Nothing here may import PyTorch."""
 
 import argparse
 from collections.abc import Callable
-from pathlib import Path
-from typing import NoReturn, get_args
+from typing import NoReturn
 
+from convtune.cli import flags, report_flags, store_flags
 from convtune.errors import ConvtuneError
-from convtune.formats import spellings
-from convtune.settings import EFFORTS, Mode
 from convtune.version import __version__
-
-_WORKLOAD = (
-    "a CSV file, - for standard input, or a built-in workload: small, inception, suite, models, "
-    "or one model (resnet50, convnext_tiny, ...)"
-)
-_LONGEST_TIMEOUT = 86400
 
 
 class UsageError(ConvtuneError):
@@ -36,124 +28,28 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
 
     def command(
-        name: str, purpose: str, *flags: Callable[[argparse.ArgumentParser], None]
+        name: str, purpose: str, *groups: Callable[[argparse.ArgumentParser], None]
     ) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        for add in flags:
+        for add in groups:
             add(added)
         return added
 
-    measuring = (_workloads_and_device, _json, _selection, _settings)
-    command("tune", "tune a workload and store the decisions", *measuring, _log)
-    command("bench", "time convtune beside PyTorch and the floor", *measuring, _output)
-    run = command("run", "run an unchanged PyTorch program, tuned", _program, _settings, _log)
+    measuring = (flags.workloads_and_device, flags.json, flags.selection, flags.settings)
+    command("tune", "tune a workload and store the decisions", *measuring, flags.log)
+    command("bench", "time convtune beside PyTorch and the floor", *measuring, flags.output)
+    run = command(
+        "run", "run an unchanged PyTorch program, tuned", flags.program, flags.settings, flags.log
+    )
     run.usage = "%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS...]"
-    command("shapes", "print a workload's convolutions as CSV", _workloads, _json, _selection)
-    command("doctor", "show what convtune can use on this machine", _json, _settings)
+    command(
+        "shapes",
+        "print a workload's convolutions as CSV",
+        flags.workloads,
+        flags.json,
+        flags.selection,
+    )
+    report_flags.add_commands(command)
+    store_flags.add_commands(command)
+    command("doctor", "show what convtune can use on this machine", flags.json, flags.settings)
     return parser
-
-
-def _workloads(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workloads", nargs="+", metavar="WORKLOAD", help=_WORKLOAD)
-
-
-def _workloads_and_device(parser: argparse.ArgumentParser) -> None:
-    help = f"{_WORKLOAD}; default: one sized for the device"
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=help)
-    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
-
-
-def _json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
-
-
-def _output(parser: argparse.ArgumentParser) -> None:
-    help = "append a line of JSON to FILE as each problem finishes"
-    parser.add_argument(
-        "--timeout",
-        type=_seconds,
-        default=300.0,
-        metavar="SECONDS",
-        help="a problem fails if one side takes longer over one step; default: 300",
-    )
-    parser.add_argument("--output", type=Path, metavar="FILE", help=help)
-
-
-def _log(parser: argparse.ArgumentParser) -> None:
-    help = "append a record of each tuning to FILE; outranks CONVTUNE_LOG"
-    parser.add_argument("--log", metavar="FILE", help=help)
-
-
-def _program(parser: argparse.ArgumentParser) -> None:
-    help = "the program and its arguments; every flag after its name is its own"
-    parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help=help)
-    parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
-    parser.add_argument(
-        "--mode",
-        choices=get_args(Mode),
-        help="on a new convolution: tune it (default), use the default algorithm (cached), or "
-        "raise (strict); off leaves PyTorch alone",
-    )
-
-
-def _selection(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "selection",
-        "Lists are comma-separated, or the flag is repeated. --direction, --dtype and --layout "
-        "filter the layers that state a value, and supply it to the others.",
-    )
-    lists: list[tuple[str, Callable[[str], str], str]] = [
-        ("--name", str, "layers' names, or globs"),
-        ("--family", str, "families (pointwise, dense2d, thin, ...), or globs"),
-        (
-            "--direction",
-            spellings.direction,
-            "forward, backward_input, backward_filter; default: all",
-        ),
-        ("--dtype", spellings.dtype, "float32 (default), float16, bfloat16, float64"),
-        ("--layout", spellings.layout, "channels_first (default), channels_last"),
-    ]
-    for flag, read, help in lists:
-        group.add_argument(flag, type=_list_of(read), action="extend", metavar="LIST", help=help)
-    group.add_argument("--bias", action="store_true", help="give layers a bias, unless they say")
-    group.add_argument("--sample", type=_positive, metavar="N", help="take N problems at random")
-    group.add_argument("--seed", type=int, default=0, metavar="S", help="of the sample; default: 0")
-
-
-def _settings(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("settings", "Each outranks its CONVTUNE_ variable.")
-    group.add_argument("--effort", choices=EFFORTS, help="how widely to search; default: normal")
-    group.add_argument("--workspace-limit", metavar="SIZE", help="0, 512MiB, ...; default: 4GiB")
-    group.add_argument(
-        "--deterministic",
-        action=argparse.BooleanOptionalAction,
-        help="use only algorithms that repeat bit for bit; default: as PyTorch's flags say",
-    )
-    group.add_argument("--cache-dir", metavar="FOLDER", help="where decisions are stored")
-
-
-def _list_of(read: Callable[[str], str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        items = [item.strip() for item in text.split(",") if item.strip()]
-        if not items:
-            raise argparse.ArgumentTypeError("needs a value")
-        try:
-            return [read(item) for item in items]
-        except ValueError as rule:
-            raise argparse.ArgumentTypeError(f"each value must be {rule}, got {text!r}") from None
-
-    return parse
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, got {text!r}")
-    return int(text)
-
-
-def _seconds(text: str) -> float:
-    if not 0 < (seconds := float(text)) <= _LONGEST_TIMEOUT:
-        raise argparse.ArgumentTypeError(
-            f"must be above 0 and at most {_LONGEST_TIMEOUT}, got {text}"
-        )
-    return seconds
