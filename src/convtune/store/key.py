@@ -35,13 +35,12 @@ class Key:
             # An outer decision rests on this one, so another effort must not replace it.
             inner = {"own_kernels": limits.own_kernels, "effort": limits.effort}
             scope |= {"nesting": limits.nesting, **inner}
-        sources = {each.name: each.version for each in algorithms if each.built_in}
-        environment = environment_of(problem.device) | {"algorithms": _digest(sources)}
+        environment = environment_of(problem.device) | {"algorithms": sources_of(algorithms)}
         return cls(environment, scope, problem.to_json())
 
     @functools.cached_property
     def path(self) -> Path:
-        return Path(_digest(self.environment), f"{_digest([self.limits, self.problem])}.json")
+        return Path(digest(self.environment), f"{digest([self.limits, self.problem])}.json")
 
 
 def environment_of(device: torch.device) -> dict[str, Any]:
@@ -57,5 +56,9 @@ def environment_of(device: torch.device) -> dict[str, Any]:
     return environment
 
 
-def _digest(value: object) -> str:
+def sources_of(algorithms: Sequence[Algorithm]) -> str:
+    return digest({each.name: each.version for each in algorithms if each.built_in})
+
+
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

@@ -31,17 +31,32 @@ def encode(key: Key, decision: Decision) -> dict[str, Any]:
 
 def decode(record: object, key: Key, problem: Problem) -> Decision:
     """Raises ValueError, with the reason, unless the record is a decision for this key."""
-    if (version := _field(record, "format", int)) != FORMAT:
+    if (version := field(record, "format", int)) != FORMAT:
         raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
-    if Key(*(_field(record, name, dict) for name in ("environment", "limits", "problem"))) != key:
+    if key_of(record) != key:
         raise ValueError("it belongs to another problem or environment")
-    if (effort := _field(record, "effort", str)) not in EFFORTS:
+    if (effort := field(record, "effort", str)) not in EFFORTS:
         raise ValueError(f"{effort!r} is not an effort")
-    trials = tuple(_decode_trial(trial) for trial in _field(record, "trials", list))
-    best = _winner(trials, _field(record, "best", int))
-    lean_index = _optional(record, "best_no_workspace", int)
+    trials = tuple(_decode_trial(trial) for trial in field(record, "trials", list))
+    best = _winner(trials, field(record, "best", int))
+    lean_index = optional(record, "best_no_workspace", int)
     lean = None if lean_index is None else _winner(trials, lean_index)
-    return Decision(problem, best, lean, trials, effort, _amount(record, "tuning_seconds", float))
+    return Decision(problem, best, lean, trials, effort, amount(record, "tuning_seconds", float))
+
+
+def key_of(record: object) -> Key:
+    return Key(*(field(record, name, dict) for name in ("environment", "limits", "problem")))
+
+
+def problem_of(fields: dict[str, Any]) -> Problem:
+    """Rebuilds a key's problem, whether or not this machine has its device."""
+    try:
+        problem = Problem(**fields)
+    except (TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"its problem is not a convolution: {error!s:.200}") from None
+    if problem.to_json() != fields:
+        raise ValueError("its problem is not spelled as convtune spells it")
+    return problem
 
 
 def _encode_trial(trial: Trial) -> dict[str, Any]:
@@ -59,22 +74,22 @@ def _encode_trial(trial: Trial) -> dict[str, Any]:
 
 
 def _decode_trial(record: object) -> Trial:
-    config = _field(record, "config", dict)
+    config = field(record, "config", dict)
     failure = None
-    if (failed := _optional(record, "failure", dict)) is not None:
+    if (failed := optional(record, "failure", dict)) is not None:
         kind: Any = failed.get("kind")
         if kind not in get_args(FailureKind):
             raise ValueError(f"{kind!r} is not a kind of failure")
-        failure = Failure(_field(failed, "message", str), kind)
+        failure = Failure(field(failed, "message", str), kind)
     return Trial(
-        algorithm=_field(record, "algorithm", str),
-        config={name: _field(config, name, int) for name in config},
-        seconds=_amount(record, "seconds", float) if failure is None else None,
-        host_seconds=_amount(record, "host_seconds", float),
-        workspace_bytes=_amount(record, "workspace_bytes", int),
-        error=_optional(record, "error", float),
+        algorithm=field(record, "algorithm", str),
+        config={name: field(config, name, int) for name in config},
+        seconds=amount(record, "seconds", float) if failure is None else None,
+        host_seconds=amount(record, "host_seconds", float),
+        workspace_bytes=amount(record, "workspace_bytes", int),
+        error=optional(record, "error", float),
         failure=failure,
-        inner=_optional(record, "inner", str),
+        inner=optional(record, "inner", str),
     )
 
 
@@ -84,7 +99,7 @@ def _winner(trials: tuple[Trial, ...], index: int) -> Trial:
     return trials[index]
 
 
-def _field(record: object, name: str, kind: type[T]) -> T:
+def field(record: object, name: str, kind: type[T]) -> T:
     value = record.get(name) if isinstance(record, dict) else None
     if kind is float and type(value) is int and abs(value) < 2**53:
         value = float(value)  # Other JSON writers drop the ".0".
@@ -93,12 +108,12 @@ def _field(record: object, name: str, kind: type[T]) -> T:
     return value
 
 
-def _amount(record: object, name: str, kind: type[Number]) -> Number:
-    if not 0 <= (value := _field(record, name, kind)) < 2**63:  # Negated so that NaN fails too.
+def amount(record: object, name: str, kind: type[Number]) -> Number:
+    if not 0 <= (value := field(record, name, kind)) < 2**63:  # Negated so that NaN fails too.
         raise ValueError(f"{name!r} must be finite and not negative, got {value!r:.40}")
     return value
 
 
-def _optional(record: object, name: str, kind: type[T]) -> T | None:
+def optional(record: object, name: str, kind: type[T]) -> T | None:
     absent = isinstance(record, dict) and record.get(name) is None
-    return None if absent else _field(record, name, kind)
+    return None if absent else field(record, name, kind)

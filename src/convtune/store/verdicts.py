@@ -11,7 +11,7 @@ from convtune.errors import summary
 from convtune.files import replacing
 from convtune.settings import EFFORTS, Effort
 from convtune.store.key import Key
-from convtune.store.record import _amount, _field, _optional
+from convtune.store.record import amount, field, key_of, optional
 
 FORMAT = 1
 
@@ -49,7 +49,7 @@ class Verdicts:
     def load(self, key: Key) -> Verdict | None:
         path = self.folder / key.path
         try:
-            return _decode(json.loads(path.read_bytes()), key)
+            return decode(json.loads(path.read_bytes()), key)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, RecursionError) as error:
@@ -58,33 +58,36 @@ class Verdicts:
             return None
 
     def save(self, key: Key, verdict: Verdict) -> None:
-        record = {"format": FORMAT} | dataclasses.asdict(key) | dataclasses.asdict(verdict)
         try:
             with replacing(self.folder / key.path) as draft:
-                draft.write_text(json.dumps(record) + "\n")
+                draft.write_text(json.dumps(encode(key, verdict)) + "\n")
         except OSError as error:
             message = f"verdicts last only for this process: cannot write to {self.folder}"
             notices.warn_once(f"write {self.folder}", f"{message} ({summary(error)})")
 
 
-def _decode(record: object, key: Key) -> Verdict:
-    if (version := _field(record, "format", int)) != FORMAT:
+def encode(key: Key, verdict: Verdict) -> dict[str, Any]:
+    return {"format": FORMAT} | dataclasses.asdict(key) | dataclasses.asdict(verdict)
+
+
+def decode(record: object, key: Key) -> Verdict:
+    if (version := field(record, "format", int)) != FORMAT:
         raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
-    if Key(*(_field(record, name, dict) for name in ("environment", "limits", "problem"))) != key:
+    if key_of(record) != key:
         raise ValueError("it belongs to another convolution or environment")
-    effort: Any = _field(record, "effort", str)
+    effort: Any = field(record, "effort", str)
     if effort not in EFFORTS:
         raise ValueError(f"{effort!r} is not an effort")
-    entries = tuple(map(_decode_entry, _field(record, "entries", list)))
-    if [entry.problem for entry in entries] != key.problem["readings"]:
+    entries = tuple(map(_decode_entry, field(record, "entries", list)))
+    if [entry.problem for entry in entries] != key.problem.get("readings"):
         raise ValueError("its entries are not this convolution's readings")
-    winner = _optional(record, "winner", int)
+    winner = optional(record, "winner", int)
     if winner is not None and (not 0 <= winner < len(entries) or entries[winner].failure):
         raise ValueError(f"its winner, entry {winner} of {len(entries)}, is not one that passed")
-    return Verdict(effort, _amount(record, "own_seconds", float), entries, winner)
+    return Verdict(effort, amount(record, "own_seconds", float), entries, winner)
 
 
 def _decode_entry(record: object) -> Entry:
-    failure = _optional(record, "failure", str)
-    seconds = None if failure else _amount(record, "seconds", float)
-    return Entry(_field(record, "problem", str), _optional(record, "chain", str), seconds, failure)
+    failure = optional(record, "failure", str)
+    seconds = None if failure else amount(record, "seconds", float)
+    return Entry(field(record, "problem", str), optional(record, "chain", str), seconds, failure)
