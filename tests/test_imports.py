@@ -38,6 +38,7 @@ LAYERS = [
     "arithmetic",
     "files",
     "notices",
+    "extras",
     "errors",
     "version",
 ]
@@ -102,7 +103,7 @@ except ImportError as error:
     print(error)
 """)
 
-    assert "pip install 'convtune[jax]'" in done.stdout
+    assert "pip install '.[jax]'" in done.stdout
 
 
 def test_every_public_name_exists():

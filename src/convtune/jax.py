@@ -4,17 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-try:
-    import jax
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "convtune.jax needs JAX: install it with pip install 'convtune[jax]'", name=error.name
-    ) from error
+from convtune.extras import require
 
-from convtune.integrations.jax import primitive
-from convtune.integrations.jax.scope import scope
-from convtune.integrations.torch.plans import settings_in_force
-from convtune.settings import Settings
+jax = require("jax", "convtune.jax")  # Before the modules that import it plainly.
+
+from convtune.integrations.jax import primitive  # noqa: E402
+from convtune.integrations.jax.scope import scope  # noqa: E402
+from convtune.integrations.torch.plans import settings_in_force  # noqa: E402
+from convtune.settings import Settings  # noqa: E402
 
 __all__ = ["conv_general_dilated", "tuned"]
 
