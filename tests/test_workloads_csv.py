@@ -1,16 +1,19 @@
 """Workload files as people save them, and as accidents damage them."""
 
 import contextlib
+import csv
 import io
+import re
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from convtune import InvalidWorkload
-from convtune.formats import spellings
+from convtune import InvalidProblem, InvalidWorkload, Problem
+from convtune.formats import spellings, table
 from convtune.formats.csv_writer import write_csv
 from convtune.formats.layer import Layer
+from convtune.formats.selection import Selection
 from convtune.formats.workloads import parse_workload, read_workload
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
@@ -26,6 +29,10 @@ NUMBERS = "name,n,c,h,w,k,r,s,stride,padding\nstem,1,3,224,225,64,7,7,2,SAME\n"
 
 def parse(content):
     return parse_workload(content if isinstance(content, bytes) else content.encode(), "w.csv")
+
+
+def full_width(text):
+    return "".join(chr(ord(c) + 0xFEE0) for c in text)
 
 
 def test_the_clean_file():
@@ -59,6 +66,15 @@ SAVED = {
     "bare tuples": CLEAN.replace("2x2", "(2, 2)").replace("3:0", "((3, 0),)"),
     "scalars": CLEAN.replace("2x2", "2").replace("1x1,1", "1.0,1.0"),
     "other words": CLEAN.replace("float16", "half").replace("channels_last", "NHWC"),
+    "a title that names columns": "Input and weight shapes\n# input; weight; pad_h\n" + CLEAN,
+    "header as a comment": "# " + CLEAN,
+    "full width": CLEAN.replace("float16", full_width("fp16")).replace("2x2", full_width("(2,2)")),
+    "a period after a word": CLEAN.replace("channels_last", "NHWC."),
+    "decimal comma": CLEAN.replace(",", ";").replace("2x2", "2,0").replace(";8;", ";8,00;"),
+    "uneven padding as a time": CLEAN.replace("3:0", "03:00"),
+    "a note of two lines": CLEAN.replace("layout", "layout,note").replace(
+        "_last", '_last,"slow, at 3,\n4 times"'
+    ),
 }
 
 
@@ -93,6 +109,11 @@ REFUSED = [
     (ROWS, "a header with the columns input and weight, or n, c, h, w, k, r, s is needed"),
     (NUMBERS.replace(",k,", ",out,"), "the one on line 1 lacks k"),
     (b"PK\x03\x04\x14\x00\x06\x00" + bytes(range(256)), "not a text file"),
+    (CLEAN.replace("b,", "b\0,"), "w.csv, line 3: a NUL byte"),
+    (ROWS.replace("x", "X") + CLEAN, "line 1: this row stands above"),
+    ("a,1.0,3.0,9.0,9.0,4.0,3.0,3.0\n" + NUMBERS, "line 1: this row stands"),
+    (CLEAN.replace("café", '"café').replace("b,", 'b",'), "line 2: a quote here closes on line 3"),
+    ("input;weight;stride;padding\n1x1x9x9;1x1x3x3;2,0;1,0", "line 2: padding '1,0' .* 1 or 1x0"),
     (ROWS + CLEAN, "line 1: this row stands above the header"),
     (CLEAN.replace("dtype", "stride"), "line 1: the header has the column stride twice"),
     (CLEAN.replace("stride", "stide"), "line 1: the column 'stide' is not read, but looks like"),
@@ -119,6 +140,62 @@ REFUSED = [
 def test_refusals_name_the_line_and_cause(content, message):
     with pytest.raises(InvalidWorkload, match=message):
         parse(content)
+
+
+def test_a_pair_that_ends_in_zero_is_a_pair():
+    (layer,) = parse("input;weight;stride;padding\n1x1x9x9;1x1x3x1;2,1;1,0")
+
+    assert (layer.stride, layer.padding) == ((2, 1), ((1, 1), (0, 0)))
+
+
+def test_the_limit_on_rows_counts_no_empty_ones(monkeypatch):
+    monkeypatch.setattr(table, "_MOST_ROWS", 4)
+
+    assert len(parse(CLEAN + ROWS + ",,,\n" * 9)) == 4
+    with pytest.raises(InvalidWorkload, match=r"w\.csv: a table can have at most 4 rows"):
+        parse(CLEAN + ROWS + "not read,0x0")
+
+
+def test_a_name_is_found_however_its_accent_is_stored():
+    layers = parse(CLEAN.replace("é", "e\N{COMBINING ACUTE ACCENT}"))
+
+    assert Selection(name=("café",)).layers(layers) == layers[:1]
+
+
+@pytest.mark.parametrize("name", ["Total", "sum", "'sum", "(1", 'a" ,b', "# 1", "nan", "-"])
+def test_names_that_look_like_something_else_read_back(name):
+    layer = Layer.of(name, (1, 1, 3), (1, 1, 3), family=name, bias=True)
+    write_csv([layer], file := io.StringIO())
+
+    assert parse(file.getvalue()) == [layer]
+
+
+@seeded
+@given(st.text("=+-@\uff1d \t\r\n\x1b\x00\ud800;,'\"a", max_size=6))
+def test_no_name_becomes_a_formula_or_a_terminals_command(name):
+    write_csv([Layer.of(name, (1, 1, 3), (1, 1, 3))], file := io.StringIO())
+    _, row = file.getvalue().splitlines()
+
+    assert row.isprintable()
+    assert len(parse(file.getvalue())) == 1
+    for separator in ",;":
+        cells = next(csv.reader([row], delimiter=separator))
+        assert not any(re.match(r"\s*[=+\-@\uff1d]", cell) for cell in cells)
+
+
+@settings(seeded, max_examples=400)
+@given(st.tuples(*[st.integers(1, 4)] * 8), st.sampled_from([0, 1, ((0, 2),), "same", "valid"]))
+def test_a_layer_is_valid_exactly_if_its_problem_is(numbers, padding):
+    channels, size, filters, width, taps, stride, dilation, groups = numbers
+    shapes = (2, width * groups + channels // 4, size), (filters, width, taps)
+    window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    try:
+        problem = Problem(*shapes, **window, device="cpu")
+    except InvalidProblem as error:
+        with pytest.raises(InvalidProblem, match=re.escape(str(error))):
+            Layer.of("a", *shapes, **window)
+    else:
+        assert Layer.of("a", *shapes, **window).problem("cpu") == problem
 
 
 def test_paths_that_cannot_be_read(tmp_path):
@@ -188,3 +265,14 @@ def test_damaged_files_are_read_or_refused(data, edits):
 
     with contextlib.suppress(InvalidWorkload):
         assert all(layer.problem("cpu").operations > 0 for layer in parse(data))
+
+
+@settings(seeded, max_examples=500)
+@given(st.lists(st.tuples(st.integers(0, 400), st.sampled_from("\"',;( -:|")), max_size=3))
+def test_stray_punctuation_never_loses_a_row(edits):
+    rows = ROWS * 3
+    for position, mark in edits:
+        rows = rows[:position] + mark + rows[position:]
+
+    with contextlib.suppress(InvalidWorkload):
+        assert len(parse(HEADER + rows)) == 6

@@ -1,9 +1,11 @@
 """Reads workload CSV in its two forms: whole shapes in a cell, or one number a column."""
 
+import contextlib
 import difflib
 import functools
+import gc
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -20,9 +22,9 @@ _GEOMETRY: Mapping[str, Callable[[str], Any]] = {
     "input": spellings.sizes,
     "weight": spellings.sizes,
     **dict.fromkeys(_NUMBERS, spellings.whole_number),
-    "stride": spellings.sizes,
+    "stride": spellings.steps,
     "padding": spellings.padding,
-    "dilation": spellings.sizes,
+    "dilation": spellings.steps,
     "groups": spellings.whole_number,
     "transposed": spellings.boolean,
     "output_padding": spellings.sizes,
@@ -59,6 +61,19 @@ _LOOKALIKES = {"stride": r"[hvw]?strid", "padding": r"[hvw]?pad", "dilation": r"
 _EMPTY = ("", "-", "na", "n/a", "nan", "none", "null")
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Rows make no cycles, and searching them for some takes a fifth of a long file's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def read_csv(text: str, source: str) -> list[Layer]:
     """Every row becomes a layer, or the file is refused."""
     table = find_table(text, source, _is_header)
@@ -69,13 +84,15 @@ def read_csv(text: str, source: str) -> list[Layer]:
             raise error_at(source, row.line, "this row stands above the header; move it below")
     layers: list[Layer] = []
     header: Sequence[str | None] = []
+    stem = PurePath(source).stem
     for row in table.rows:
         try:
-            if _is_header(row.cells):  # Joined files have one each.
+            try:
+                layers.append(_read_layer(header, row.cells, f"{stem}.{len(layers)}"))
+            except ValueError:
+                if not _is_header(row.cells):  # Joined files have one each.
+                    raise
                 header = _read_header(row.cells)
-            else:
-                unnamed = f"{PurePath(source).stem}.{len(layers)}"
-                layers.append(_read_layer(header, row.cells, unnamed))
         except ValueError as cause:
             raise error_at(source, row.line, cause) from None
     if not layers:
@@ -109,8 +126,9 @@ def _why_no_header(text: str, source: str) -> str:
 
 
 def _looks_like_layer(row: Row) -> bool:
-    shapes = sum(bool(re.fullmatch(r"\W*\d+(\s*[x,]\s*\d+){2,}\W*", cell)) for cell in row.cells)
-    numbers = sum(map(str.isdecimal, row.cells))
+    shape = r"(torch\.Size)?\W*\d+(\s*[xX*\N{MULTIPLICATION SIGN},; ]\s*\d+){2,}\W*"
+    shapes = sum(bool(re.fullmatch(shape, cell)) for cell in row.cells)
+    numbers = sum(bool(re.fullmatch(r"\d[\d.,]*", cell)) for cell in row.cells)
     return not is_comment(row.cells) and (shapes >= len(_SHAPES) or numbers >= len(_NUMBERS))
 
 
@@ -141,28 +159,54 @@ def _refuse_lookalike(title: str, present: Sequence[str | None]) -> None:
 
 
 def _read_layer(header: Sequence[str | None], cells: Sequence[str], unnamed: str) -> Layer:
+    if len(cells) != len(header):
+        _check_length(header, cells)
+    values: dict[str, Any] = {"name": unnamed}
+    for column, cell in zip(header, cells, strict=False):
+        if column == "name":
+            values[column] = _read_name(cell) or unnamed
+        elif column and (value := _read_cell(column, cell)) is not None:
+            values[column] = value
+    if "," in "".join(cells):
+        _refuse_decimal_pairs(dict(zip(header, cells, strict=False)))
+    form = _SHAPES if "input" in header else _NUMBERS
+    if missing := [column for column in form if column not in values]:
+        raise ValueError(f"{missing[0]} has no value; remove the row if it is not a layer")
+    if form == _NUMBERS:
+        values["input"], values["weight"] = _take_shapes(values)
+    return Layer.of(**values)
+
+
+def _check_length(header: Sequence[str | None], cells: Sequence[str]) -> None:
     counts = f"the header has {len(header)} cells and this row has {len(cells)}"
     if any(cells[len(header) :]):
         raise ValueError(f'{counts}; a value that holds the separator needs quotes, as in "3,3"')
     if cut_off := [column for column in header[len(cells) :] if column in _GEOMETRY]:
         raise ValueError(f"{counts}, so {cut_off[0]} is missing")
-    values: dict[str, Any] = {"name": unnamed}
-    for column, cell in zip(header, cells, strict=False):
-        if column and cell and (column in ("name", "family") or cell.lower() not in _EMPTY):
-            values[column] = _read_cell(column, cell)
+
+
+def _read_name(cell: str) -> str:
     # The sums of the second form's columns make a valid, enormous convolution.
-    if re.fullmatch(r"(grand |sub)?(totals?|sum|average):?", values["name"].lower()):
-        raise ValueError(f"{values['name']!r} looks like a summary: remove the row, or rename it")
-    form = _SHAPES if "input" in header else _NUMBERS
-    if missing := [column for column in form if column not in values]:
-        raise ValueError(f"{missing[0]} has no value; remove the row if it is not a layer")
-    if form == _NUMBERS:
-        values |= _shapes_from_numbers(values)
-    return Layer.of(**{column: values[column] for column in values if column not in _NUMBERS})
+    if spellings.is_summary(cell):
+        raise ValueError(f"{cell!r} looks like a summary: remove the row, or rename it")
+    return spellings.unguarded(cell)
+
+
+def _refuse_decimal_pairs(row: Mapping[str | None, str]) -> None:
+    """A padding of 1,0 is a pair, unless the row's other numbers have decimal commas."""
+    decimal = [c for c, cell in row.items() if c in _GEOMETRY and spellings.has_decimal_comma(cell)]
+    pairs = [column for column in decimal if column in ("padding", "output_padding")]
+    for column in pairs if len(decimal) > len(pairs) else ():
+        if int(number := row[column].partition(",")[0]):
+            raise ValueError(
+                f"{column} {row[column]!r} may be one number or two: write {number} or {number}x0"
+            )
 
 
 @functools.lru_cache(maxsize=4096)  # Long files repeat few values.
 def _read_cell(column: str, cell: str) -> Any:
+    if not cell or (column != "family" and cell.lower() in _EMPTY):
+        return None
     try:
         return _PARSERS[column](cell)
     except ValueError as rule:
@@ -170,10 +214,10 @@ def _read_cell(column: str, cell: str) -> Any:
         raise ValueError(f"{column} must be {rule}, got {shown!r}") from None
 
 
-def _shapes_from_numbers(values: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    n, c, h, w, k, r, s = (values[column] for column in _NUMBERS)
+def _take_shapes(values: dict[str, Any]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    n, c, h, w, k, r, s = map(values.pop, _NUMBERS)
     groups = values.get("groups", 1)
     if groups < 1 or c % groups or k % groups:
         raise ValueError(f"groups must divide c and k, got groups={groups}, c={c} and k={k}")
     channels = (c, k // groups) if values.get("transposed") else (k, c // groups)
-    return {"input": (n, c, h, w), "weight": (*channels, r, s)}
+    return (n, c, h, w), (*channels, r, s)

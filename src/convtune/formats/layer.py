@@ -1,19 +1,50 @@
 """One convolution as a model states it. Every workload format is read into these."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 
 from convtune import arguments
 from convtune.arguments import Padding, Pairs, PerAxis
 from convtune.errors import InvalidProblem
-from convtune.problem import THIN_CHANNELS, Problem, Shape
+from convtune.layouts import LAYOUTS
+from convtune.problem import DIRECTIONS, THIN_CHANNELS, Problem, Shape
 
 _MOST_ELEMENTS = 1 << 59  # PyTorch counts bytes in 63 bits.
 _MIRRORED = {"forward": "backward_input", "backward_input": "forward"}
+
+
+class _Window(NamedTuple):
+    """The part of a layer that its sizes do not change, which long workloads repeat."""
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    reach: tuple[int, ...]
+    padding: Pairs | None  # None for "same".
+    output_padding: tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _window(
+    taps: Shape, stride: PerAxis, padding: Padding, dilation: PerAxis, output_padding: PerAxis
+) -> _Window:
+    rank = len(taps)
+    steps = arguments.per_axis("stride", stride, rank)
+    gaps = arguments.per_axis("dilation", dilation, rank)
+    is_same = isinstance(padding, str) and padding.lower() == "same"
+    pairs = None if is_same else arguments.padding_pairs(padding, [0] * rank)
+    extra = arguments.per_axis("output_padding", output_padding, rank, minimum=0)
+    return _Window(steps, gaps, arguments.filter_reach(taps, gaps), pairs, extra)
+
+
+def _shape(name: str, sizes: Sequence[int]) -> Shape:
+    if type(sizes) is tuple and set(map(type, sizes)) == {int} and min(sizes) > 0:
+        return sizes
+    return arguments.whole_numbers(name, sizes, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +91,8 @@ class Layer:
         bias: bool | None = None,
     ) -> Self:
         """Raises InvalidProblem unless the arguments describe a convolution."""
-        input = arguments.whole_numbers("input", input, 1)
-        weight = arguments.whole_numbers("weight", weight, 1)
+        input = _shape("input", input)
+        weight = _shape("weight", weight)
         if not 3 <= len(input) <= 5 or len(weight) != len(input):
             raise InvalidProblem(
                 "input and weight need the same number of axes, 3 to 5 (two, then 1 to 3 spatial "
@@ -69,24 +100,26 @@ class Layer:
             )
         if groups < 1 or count < 1:
             raise InvalidProblem(f"groups and count must be at least 1, got {groups} and {count}")
-        if transposed and isinstance(padding, str) and padding.lower() == "same":
+        given = (weight[2:], stride, padding, dilation, output_padding)
+        try:
+            window = _window(*given)
+        except TypeError:  # A list is no key for the cache.
+            window = _window.__wrapped__(*given)
+        if transposed and window.padding is None:
             raise InvalidProblem("a transposed convolution needs its padding as numbers, not same")
-        rank = len(input) - 2
-        stride = arguments.per_axis("stride", stride, rank)
-        dilation = arguments.per_axis("dilation", dilation, rank)
-        reach = arguments.filter_reach(weight[2:], dilation)
+        pairs = window.padding or arguments.padding_pairs(
+            "same", arguments.same_totals(input[2:], window.reach, window.stride)
+        )
         layer = cls(
             name=name,
             input=input,
             weight=weight,
-            stride=stride,
-            padding=arguments.padding_pairs(
-                padding, arguments.same_totals(input[2:], reach, stride)
-            ),
-            dilation=dilation,
+            stride=window.stride,
+            padding=pairs,
+            dilation=window.dilation,
             groups=groups,
             transposed=transposed,
-            output_padding=arguments.per_axis("output_padding", output_padding, rank, minimum=0),
+            output_padding=window.output_padding,
             count=count,
             family=family or family_of(weight, groups),
             dtype=dtype,
@@ -98,7 +131,7 @@ class Layer:
             raise InvalidProblem(
                 f"output_padding={layer.output_padding} is for transposed convolutions only"
             )
-        if (elements := max(map(math.prod, layer.problem("cpu").shapes))) > _MOST_ELEMENTS:
+        if (elements := max(map(math.prod, layer._checked_shapes(window.reach)))) > _MOST_ELEMENTS:
             raise InvalidProblem(
                 f"a tensor can have at most {_MOST_ELEMENTS:.1e} elements, got {elements:.1e}"
             )
@@ -126,6 +159,28 @@ class Layer:
             device=device,
             bias=bool(self.bias) and uses_bias,
         )
+
+    def _checked_shapes(self, reach: Sequence[int]) -> tuple[Shape, Shape, Shape]:
+        """Problem has the rules, but is too slow to build for each row that plainly obeys them."""
+        input, padding = self._mirror() if self.transposed else (self.input, self.padding)
+        weight, groups = self.weight, self.groups
+        sizes = [
+            (size + low + high - span) // step + 1
+            for size, (low, high), span, step in zip(
+                input[2:], padding, reach, self.stride, strict=True
+            )
+        ]
+        if (
+            min(sizes) > 0
+            and type(groups) is int
+            and input[1] == weight[1] * groups
+            and weight[0] % groups == 0
+            and (self.dtype is None or self.dtype in arguments.DTYPES)
+            and (self.layout is None or self.layout in LAYOUTS)
+            and (self.direction is None or self.direction in DIRECTIONS)
+        ):
+            return input, weight, (input[0], weight[0], *sizes)
+        return self.problem("cpu").shapes
 
     def _mirror(self) -> tuple[Shape, Pairs]:
         """Input and padding of the plain convolution whose output is this layer's input."""

@@ -2,9 +2,11 @@
 
 import itertools
 import random
+import unicodedata
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +16,9 @@ from convtune.formats.layer import Layer
 from convtune.problem import DIRECTIONS, Problem
 
 _MOST_LISTED = 20
+_OPEN = ("dtype", "layout", "direction", "bias")  # Layer's last fields.
+_open_values = attrgetter(*_OPEN)
+_fixed_values = attrgetter(*(field.name for field in fields(Layer) if field.name not in _OPEN))
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,8 +82,10 @@ def _filtered(layers: list[Layer], field: str, patterns: Sequence[str]) -> list[
 
 
 def _matches(value: str, pattern: str) -> bool:
+    # macOS stores an accent as a character of its own.
+    value, pattern = (unicodedata.normalize("NFC", text).lower() for text in (value, pattern))
     # Equality counts too, since a name such as blocks[0] is no glob for itself.
-    return value.lower() == pattern.lower() or fnmatchcase(value.lower(), pattern.lower())
+    return value == pattern or fnmatchcase(value, pattern)
 
 
 def _listed(values: Sequence[str]) -> str:
@@ -94,9 +101,12 @@ def _completed(layers: Iterable[Layer]) -> list[Layer]:
 
 def _supplied(layers: Iterable[Layer], **choices: Sequence[Any]) -> list[Layer]:
     """Each layer once for every combination of the choices that it leaves open."""
-    result = []
+    if not any(choices.values()):
+        return list(layers)
+    offered = [tuple(dict.fromkeys(choices[field])) or (None,) for field in _OPEN]
+    result: list[Layer] = []
     for layer in layers:
-        fields = [f for f, values in choices.items() if values and getattr(layer, f) is None]
-        for values in itertools.product(*(dict.fromkeys(choices[field]) for field in fields)):
-            result.append(replace(layer, **dict(zip(fields, values, strict=True))))
+        fixed, stated = _fixed_values(layer), _open_values(layer)
+        options = [o if s is None else (s,) for s, o in zip(stated, offered, strict=True)]
+        result += [Layer(*fixed, *values) for values in itertools.product(*options)]
     return result

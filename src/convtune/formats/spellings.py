@@ -4,6 +4,7 @@ Each function raises ValueError with the rule that the text breaks.
 """
 
 import re
+import unicodedata
 from collections.abc import Mapping
 
 _DTYPES = {
@@ -23,12 +24,15 @@ _DIRECTIONS = {
 }
 _BOOLEANS = {"true": "1 1.0 1.00 1,0 1,00 yes y t", "false": "0 0.0 0.00 0,0 0,00 no n f"}
 
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _MOST_DIGITS = 18  # What a tensor's size can hold.
+_PLAIN_SIZES = re.compile(rf"\d{{1,{_MOST_DIGITS}}}(?:x\d{{1,{_MOST_DIGITS}}})*")
 
 
 def squeezed(text: str) -> str:
     """A word without the case and the joints that people vary: Channels-Last, channelsLast."""
-    return text.lower().replace(" ", "").replace("_", "").replace("-", "")
+    text = unicodedata.normalize("NFKC", text)  # Full-width letters.
+    return text.lower().replace(" ", "").replace("_", "").replace("-", "").removesuffix(".")
 
 
 def _by_spelling(words: Mapping[str, str]) -> dict[str, str]:
@@ -79,16 +83,27 @@ def whole_number(text: str) -> int:
 
 def sizes(text: str) -> tuple[int, ...]:
     """3x3, 3,3, (3, 3), [3 3] or 3."""
+    if _PLAIN_SIZES.fullmatch(text):
+        return tuple(map(int, text.split("x")))
     try:
         return tuple(map(whole_number, _items(text)))
     except ValueError:
         raise ValueError("whole numbers of 0 or more, joined by x (3x3)") from None
 
 
+def steps(text: str) -> tuple[int, ...]:
+    """Sizes that cannot be 0, so that 2,0 can only have a decimal comma."""
+    return (whole_number(text),) if has_decimal_comma(text) else sizes(text)
+
+
+def has_decimal_comma(text: str) -> bool:
+    return bool(re.fullmatch(r"\d+,00?", text))
+
+
 def padding(text: str) -> str | tuple[tuple[int, ...], ...]:
     """A word, or per axis a number or low:high. Python's ((0, 1), (0, 1)) is read too."""
-    if text.lower() in ("same", "valid"):
-        return text.lower()
+    if (word := squeezed(text).strip("'\"")) in ("same", "valid"):
+        return word
     text = re.sub(r"\s*:\s*", ":", text)
     text = re.sub(r"(?!^)[(\[]\s*(\d+)\s*,\s*(\d+)\s*[)\]]", r"\1:\2", text)
     try:
@@ -101,21 +116,32 @@ def padding(text: str) -> str | tuple[tuple[int, ...], ...]:
 
 
 def _items(text: str) -> list[str]:
-    text = text.removeprefix("torch.Size")
+    text = text.translate(_FULL_WIDTH).removeprefix("torch.Size")
     while text[:1] + text[-1:] in ("()", "[]"):
         text = text[1:-1].strip().removesuffix(",")
     by_times = re.split(r"[xX*\N{MULTIPLICATION SIGN}]", text)
     return by_times if len(by_times) > 1 else re.split(r"\s*[,;]\s*|\s+", text)
 
 
-# A spreadsheet would run a cell that starts with one of these as a formula; # starts a comment.
-_ACTIVE = re.compile(r"'*[=+\-@#]")
+_SUMMARY = r"(?i:(?:grand |sub)?(?:totals?|sum|average):?)$"
+# A spreadsheet would run a cell that starts with = + - or @ as a formula, in full width too. The
+# reader would take the others for a comment, the start of a list, or a row of sums.
+_ACTIVE = re.compile(
+    rf"'*(?:[=+\-@\uff1d\uff0b\uff0d\uff20#]|(?:torch\.Size)?[(\[][\d.:()\[\] ,]+$|{_SUMMARY})"
+)
+is_summary = re.compile(_SUMMARY).match
 
 
 def guarded(name: str) -> str:
-    """A name for a CSV cell. The apostrophe is the spreadsheets' own mark for plain text."""
+    """A name for a CSV cell: one line that neither a spreadsheet nor a terminal obeys.
+
+    The apostrophe is the spreadsheets' own mark for plain text.
+    """
+    name = " ".join(name.split())
+    if not name.isprintable():
+        name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
     return f"'{name}" if _ACTIVE.match(name) else name
 
 
 def unguarded(text: str) -> str:
-    return text.removeprefix("'") if _ACTIVE.match(text) else text
+    return text[1:] if text.startswith("'") and _ACTIVE.match(text) else text

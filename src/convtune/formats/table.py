@@ -2,16 +2,20 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from convtune.errors import InvalidWorkload
 
-_SEPARATORS = ",;\t| "
+_SEPARATORS = ",;\t|"
 _MOST_TITLE_LINES = 100
+_MOST_ROWS = 1_000_000
+_LONGEST_HEADER = 1 << 16
 _LIST_CONTENT = r"[\d.:()\[\] ,]+"
 _LIST_START = re.compile(rf"(torch\.Size)?[(\[]{_LIST_CONTENT}")
+_UNTIDY = re.compile(r"[\s\u200b(\[]")
 
 
 class Row(NamedTuple):
@@ -33,12 +37,21 @@ def error_at(source: str, line: int, cause: object) -> InvalidWorkload:
 def find_table(text: str, source: str, is_header: Callable[[Sequence[str]], bool]) -> Table | None:
     """The separator is the one that splits some line into a header."""
     lines = text.split("\n", _MOST_TITLE_LINES)
-    for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        for separator in _SEPARATORS:
-            if is_header(_split_line(line, separator)):
-                title = [Row(i + 1, _split_line(lines[i], separator)) for i in range(index)]
-                return Table(title, _rows("\n".join(lines[index:]), separator, index + 1, source))
+    for index, line, separator in _possible_headers(lines[:_MOST_TITLE_LINES]):
+        if is_header(_split_line(line, separator)):
+            title = [Row(i + 1, _split_line(lines[i], separator)) for i in range(index)]
+            body = "\n".join([line, *lines[index + 1 :]])
+            return Table(title, _rows(body, separator, index + 1, source))
     return None
+
+
+def _possible_headers(lines: Sequence[str]) -> Iterator[tuple[int, str, str]]:
+    """The likeliest first: a title or a comment may well speak of the columns."""
+    for separators, commented in itertools.product((_SEPARATORS, " "), (False, True)):
+        for index, line in enumerate(lines):
+            bare = re.sub(r"^\s*#+ +(?=\w)", "", line)  # NumPy writes its header as a comment.
+            if (bare != line) == commented and len(line) <= _LONGEST_HEADER:
+                yield from ((index, bare, separator) for separator in separators)
 
 
 def _split_line(line: str, separator: str) -> list[str]:
@@ -49,24 +62,45 @@ def _split_line(line: str, separator: str) -> list[str]:
 
 
 def _rows(text: str, separator: str, first_line: int, source: str) -> Iterator[Row]:
+    # Lines with a digit, since a spreadsheet may save a million empty rows.
+    filled = re.finditer(r"\d.*", text.partition("\n")[2])
+    if text.count("\n") > _MOST_ROWS and next(itertools.islice(filled, _MOST_ROWS, None), None):
+        raise InvalidWorkload(f"{source}: a table can have at most {_MOST_ROWS:,} rows; split it")
     # Strict reading refuses an open quote, which would swallow the rows below it. It also
     # refuses harmless spaces after a closing quote, so those go first.
-    if separator != " ":
-        text = re.sub(rf'" +(?={re.escape(separator)}|$)', '"', text, flags=re.MULTILINE)
+    if separator != " " and '" ' in text:
+        end = re.escape(separator) + r"\n"
+        quoted = rf'(?<![^{end} ])("(?:[^"]|"")*+")(?: +(?![^{end}]))?'
+        text = re.sub(quoted, r"\1", text)
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     line = first_line
     try:
         for raw in reader:
+            following = first_line + reader.line_num
+            if following > line + 1 and _swallows_rows(raw, separator):
+                cause = f"a quote here closes on line {following - 1}, which joins the rows between"
+                raise error_at(source, line, cause)
             cells = _tidy(raw)
             if not _is_decoration(cells):
                 yield Row(line, cells)
-            line = first_line + reader.line_num
+            line = following
     except csv.Error as error:
         raise error_at(source, line, f"a quote is misplaced or never closed ({error})") from None
 
 
-def _tidy(raw: Sequence[str]) -> list[str]:
+def _swallows_rows(raw: Sequence[str], separator: str) -> bool:
+    """Two stray quotes make one cell of all between them. A note of several lines is prose."""
+    number = rf"{re.escape(separator)} *[(\[]?\d"
+    return any(
+        "\n" in cell and cell.count(separator) >= len(raw) - 1 and len(re.findall(number, cell)) > 1
+        for cell in raw
+    )
+
+
+def _tidy(raw: list[str]) -> list[str]:
     """Trims the cells, and mends an unquoted (3, 3) that the separator cut in two."""
+    if not _UNTIDY.search("".join(raw)):
+        return raw
     cells: list[str] = []
     for cell in raw:
         cell = " ".join(cell.replace("\u200b", "").split())

@@ -21,9 +21,16 @@ def decode(data: bytes, source: str) -> str:
             text = data.decode(encoding)
         except UnicodeDecodeError:
             continue
-        if "\0" not in text:
-            text = text.replace("\ufeff", "").rstrip(_DOS_END_OF_FILE)
-            return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        text = text.replace("\ufeff", "").rstrip(_DOS_END_OF_FILE)
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        if (zero := text.find("\0")) < 0:
+            return text
+        # Zeros may stand where a crash lost rows, so they are not passed over.
+        if line := text.count("\n", 0, zero):
+            raise InvalidWorkload(
+                f"{source}, line {line + 1}: a NUL byte, so this is not a text file, or it is "
+                "damaged; save it as CSV"
+            )
     raise InvalidWorkload(f"{source}: this is not a text file, or it is damaged; save it as CSV")
 
 
