@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import convtune
-from convtune.cli import main, words
+from convtune.bench.results import Comparison, Measurement
+from convtune.cli import main, memory, words
 from convtune.cli.output import json_text, print_table
 from convtune.formats.selection import Selection
 from convtune.formats.workloads import parse_workload, read_workload
@@ -220,26 +221,31 @@ def test_bench_end_to_end(cli, tiny, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
-def test_bench_tables_and_failures(cli, tiny, tmp_path, monkeypatch):
-    from convtune.bench.results import Comparison, Measurement
+@pytest.fixture
+def fake_bench(monkeypatch):
+    """Lists the problems that it measures, and raises `.error` for those in 1-D."""
 
     class FakeBench(contextlib.nullcontext):
-        environment = None
+        error = None
+        measured = []  # noqa: RUF012
 
         def __init__(self, settings, timeout):
-            super().__init__()
-
-        def __enter__(self):
-            return self
+            super().__init__(self)
 
         def measure(self, problem):
-            if problem.rank == 1:
-                raise convtune.ConvtuneError("wrong result")
+            if problem.rank == 1 and self.error:
+                raise self.error
+            self.measured.append(problem)
             peer = 80e-6 if problem.layout == "channels_last" else 20e-6
             default, benchmark, ours = (Measurement(s, 12e-6, 1.0) for s in (0.123456, peer, 10e-6))
             return Comparison(problem, default, benchmark, ours, 5e-6, 0.25, "fft", 0.0, False)
 
     monkeypatch.setattr("convtune.cli.bench.Bench", FakeBench)
+    return FakeBench
+
+
+def test_bench_tables_and_failures(cli, tiny, tmp_path, fake_bench):
+    fake_bench.error = convtune.ConvtuneError("wrong result")
     journal = tmp_path / "bench.jsonl"
     code, out, _ = cli("bench", tiny, "--device=cpu", "--layout=nchw,nhwc", "--output", journal)
     rows = [" ".join(line.split()) for line in out.splitlines()]
@@ -250,6 +256,85 @@ def test_bench_tables_and_failures(cli, tiny, tmp_path, monkeypatch):
     assert "dense2d all 2 4.00x 2.00x 12345.60x 2.00x 1.00x 0.25 s" in rows
     assert "Failed: up forward float32 channels_last: wrong result" in rows
     assert journal.read_text().count('"failure": "wrong result"') == 2
+
+
+@pytest.mark.parametrize(
+    ("error", "first_code"), [(KeyboardInterrupt(), 130), (convtune.ConvtuneError("lost"), 1)]
+)
+def test_bench_resumes_from_its_output(cli, tiny, tmp_path, fake_bench, error, first_code):
+    journal = tmp_path / "bench.jsonl"
+    command = ("bench", tiny, "--device=cpu", "--output", journal)
+    fake_bench.error = error
+    code, out, _ = cli(*command, "--json")
+    fake_bench.error = None
+    again = json.loads(cli(*command, "--json")[1])
+
+    assert code == first_code
+    assert [problem.rank for problem in fake_bench.measured] == [2, 1]
+    assert (again["resumed"], again["summary"]["problems"]) == (1, 2)
+    assert again["results"][:1] == json.loads(out)["results"]
+    assert "2 results came from an earlier run" in cli(*command)[1]
+    assert json.loads(cli(*command, "--effort=thorough", "--json")[1])["resumed"] == 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda line: line[:-40],
+        lambda line: line.replace(b"1e-05", b"0"),
+        lambda line: line.replace(b'"floor_seconds"', b'"floor"'),
+        lambda line: b"\xff\xfe[\n3\nnull\n",
+    ],
+)
+def test_bench_measures_again_what_its_output_has_lost(cli, tiny, tmp_path, fake_bench, damage):
+    journal = tmp_path / "bench.jsonl"
+    command = ("bench", tiny, "--device=cpu", "--output", journal, "--json")
+    cli(*command)
+    first, second = journal.read_bytes().splitlines(keepends=True)
+    journal.write_bytes(first + damage(second))
+
+    assert [json.loads(cli(*command)[1])["resumed"] for _ in range(2)] == [1, 2]
+
+
+@pytest.mark.parametrize("command", ["tune", "bench"])
+def test_a_problem_too_large_for_the_device_fails_alone(cli, tiny, fake_bench, command):
+    tiny.write_text(TINY.replace("1x8x6x6", "65536x8x16384x16384"))
+    code, out, _ = cli(command, tiny, "--device=cpu", "--effort=quick", "--json")
+    report = json.loads(out)
+
+    assert (code, [result["name"] for result in report["results"]]) == (1, ["up"])
+    assert "too large for cpu: its tensors take 1024 TiB" in report["failures"][0]["failure"]
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/memory.limit_in_bytes")],
+)
+def test_a_containers_limit_bounds_the_cpus_memory(tmp_path, monkeypatch, membership, file):
+    files = {"cgroup": membership, "job/step/memory.max": "max", file: "4096"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_GROUPS", tmp_path)
+
+    assert memory.capacity_of(torch.device("cpu")) == 4096
+
+
+@pytest.mark.parametrize("command", ["tune", "bench", "shapes"])
+@pytest.mark.parametrize("flags", [(), ("--json",), ("--name=other",)])
+def test_no_name_reaches_the_terminal_as_a_command(cli, tiny, fake_bench, command, flags):
+    name = "\x1b]0;x\x07\x9b2J\u202e[/]"
+    tiny.write_text(
+        f"name,family,input,weight,direction\n{name},{name},1x1x4,1x1x3,fwd\n"
+        f"{name},{name},99999x1x99999999999,1x1x3,fwd\n",
+        encoding="utf-8",
+    )
+    settings = () if command == "shapes" else ("--device=cpu", "--effort=quick")
+    _, out, err = cli(command, tiny, *settings, *flags)
+
+    assert "2J" in out + err
+    assert (out + err).replace("\n", "").isprintable()
 
 
 def test_doctor(cli):

@@ -1,6 +1,8 @@
 """What only a process of its own shows: imports, pipes, and `run` beside plain python."""
 
+import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -34,26 +36,49 @@ def python(tmp_path):
         "CONVTUNE_CACHE_DIR": str(tmp_path / "store"),
     }
 
-    def run(*arguments, stdout=subprocess.PIPE):
-        return subprocess.run(
+    def run(*arguments, stdout=subprocess.PIPE, interrupt_after=None):
+        with subprocess.Popen(
             [sys.executable, *arguments],
             cwd=tmp_path,
             env=environment,
             stdout=stdout,
             stderr=subprocess.PIPE,
             text=True,
-            timeout=120,
-        )
+            # A shell's background job hands on an ignored SIGINT.
+            preexec_fn=interrupt_after and (lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)),
+        ) as process:
+            try:
+                if interrupt_after and any(interrupt_after in line for line in process.stderr):
+                    process.send_signal(signal.SIGINT)
+                out, err = process.communicate(timeout=120)
+            finally:
+                process.kill()
+        return subprocess.CompletedProcess(arguments, process.returncode, out, err)
 
     return run
 
 
-def test_help_does_not_import_pytorch(python):
-    result = python("-X", "importtime", "-m", "convtune", "tune", "--help")
+@pytest.mark.parametrize("command", [[], ["tune"]])
+def test_help_imports_nothing_heavy(python, command):
+    result = python("-X", "importtime", "-m", "convtune", *command, "--help")
+    imported = {line.split()[-1].partition(".")[0] for line in result.stderr.splitlines()}
 
     assert result.returncode == 0
-    assert "--workspace-limit" in result.stdout
-    assert "torch" not in result.stderr
+    assert "usage: convtune" in result.stdout
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "rich", "google", "onnx", "jax"}
+
+
+def test_a_real_ctrl_c_keeps_what_is_done(python, tmp_path):
+    rows = "".join(f"1x2x{size},2x2x3,forward\n" for size in range(5, 500))
+    (tmp_path / "many.csv").write_text(f"input,weight,direction\n{rows}")
+    tune = ("-m", "convtune", "tune", "many.csv", "--device=cpu", "--effort=quick", "--json")
+    stopped = python(*tune, interrupt_after="[2/")
+    resumed = python(*tune, "--name=many.0,many.1")
+
+    assert (stopped.returncode, json.loads(stopped.stdout)["interrupted"]) == (130, True)
+    assert "Traceback" not in stopped.stderr
+    assert json.loads(resumed.stdout)["summary"]["stored"] == 2
 
 
 def test_a_closed_pipe_is_quiet(python):

@@ -65,11 +65,11 @@ def work_through(
                     result = job(entry)
                 except PROBLEM_FAILURES as error:
                     batch.failed.append((entry, reason_for(error)))
-                    say(f"[{index + 1}/{batch.total}] {name}: failed: {summary(error)}")
+                    say(f"[{index + 1}/{batch.total}] {name}: failed: {printable(summary(error))}")
                     continue
                 batch.done.append((entry, result))
                 if not show:
-                    say(f"[{index + 1}/{batch.total}] {name}: {describe(result)}")
+                    say(f"[{index + 1}/{batch.total}] {name}: {printable(describe(result))}")
     except KeyboardInterrupt:
         batch.interrupted = True
     return batch

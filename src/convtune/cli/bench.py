@@ -1,78 +1,85 @@
 """convtune bench: times convtune beside PyTorch's two modes and the floor."""
 
-import contextlib
 import tempfile
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, get_args
 
+from convtune.backends.registry import all_algorithms
+from convtune.bench.contender import Role
 from convtune.bench.results import Comparison, Summary, summarize
 from convtune.bench.session import Bench
 from convtune.cli.batch import PROBLEM_FAILURES, Batch, reason_for, work_through
-from convtune.cli.labels import label_columns, record, without_configs
+from convtune.cli.journal import open_journal
+from convtune.cli.labels import label_columns, without_configs
+from convtune.cli.memory import check_fits
 from convtune.cli.options import device_of, entries_of, settings_of
-from convtune.cli.output import json_text, print_json, print_line, print_table
-from convtune.cli.parser import UsageError
-from convtune.cli.words import duration, figure, ratio
+from convtune.cli.output import print_json, print_line, print_table
+from convtune.cli.words import counted, duration, figure, ratio
 from convtune.formats.selection import Entry
 from convtune.hardware import hardware_of
 from convtune.settings import Settings
+from convtune.store.key import environment_of, sources_of
 
 _ALL = "all"
+_TIMED_SETTINGS = (
+    "mode",
+    "effort",
+    "workspace_limit",
+    "deterministic",
+    "winograd_nonfused",
+    "launcher",
+)
 
 
 def execute(options: Namespace) -> int:
     flags = settings_of(options)
-    Settings.of(**flags)  # A bad value stops the command before any worker starts.
+    settings = Settings.of(**flags)  # A bad value stops the command before any worker starts.
     device = device_of(options)
     entries = entries_of(options, device)
+    environment = environment_of(device)
+    setup = environment | {name: getattr(settings, name) for name in _TIMED_SETTINGS}
+    setup["algorithms"] = sources_of(all_algorithms())
+    resumed = []
     with (
-        _journal(options.output) as write,
+        open_journal(options.output, setup) as journal,
         # An empty store, so that tuning times are those of a first run.
         tempfile.TemporaryDirectory(prefix="convtune-", ignore_cleanup_errors=True) as empty,
         Bench({"cache_dir": empty} | flags, options.timeout) as bench,
     ):
 
         def measure(entry: Entry) -> Comparison:
+            if comparison := journal.recall(entry):
+                resumed.append(entry)
+                return comparison
             try:
+                check_fits(entry.problem, processes=len(get_args(Role)))
                 comparison = bench.measure(entry.problem)
             except PROBLEM_FAILURES as error:
-                write(record(entry) | {"failure": reason_for(error)})
+                journal.write(entry, {"failure": reason_for(error)})
                 raise
-            write(record(entry) | comparison.to_json())
+            journal.write(entry, comparison.to_json())
             return comparison
 
         batch = work_through(entries, measure, _describe)
-        # After a failure or Ctrl-C, asking starts the workers again.
-        environment = bench.environment if options.json else None
 
     if options.json:
-        results = [record(entry) | comparison.to_json() for entry, comparison in batch.done]
-        document = {"environment": environment, "results": results}
+        results = [journal.line(entry, comparison.to_json()) for entry, comparison in batch.done]
+        document = {"environment": environment, "results": results, "resumed": len(resumed)}
         print_json(document | batch.mishaps_json() | _summaries_json(batch))
         return batch.exit_code
     if batch.done:
         _print_results(batch, hardware_of(device).name)
         _print_summaries(batch)
+    if resumed:
+        print_line(
+            f"{counted(len(resumed), 'result')} came from an earlier run, in {options.output}. "
+            "To measure again, name another file."
+        )
     for line in batch.mishap_lines():
         print_line(line)
     return batch.exit_code
-
-
-@contextlib.contextmanager
-def _journal(path: Path | None) -> Iterator[Callable[[dict[str, Any]], None]]:
-    if path is None:
-        yield lambda line: None
-        return
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("a", encoding="utf-8")
-    except OSError as error:
-        raise UsageError(f"--output {path} cannot be written: {error.strerror}") from None
-    with file:
-        yield lambda line: print(json_text(line), file=file, flush=True)
 
 
 def _describe(comparison: Comparison) -> str:

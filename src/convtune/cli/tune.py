@@ -8,6 +8,7 @@ from typing import Any
 import convtune
 from convtune.cli.batch import Batch, work_through
 from convtune.cli.labels import label_columns, record, without_configs
+from convtune.cli.memory import check_fits
 from convtune.cli.options import device_of, entries_of, settings_of
 from convtune.cli.output import print_json, print_line, print_table
 from convtune.cli.words import counted, duration, ratio, size
@@ -48,6 +49,7 @@ def execute(options: Namespace) -> int:
     device = device_of(options)
 
     def tune(entry: Entry) -> _Tuned:
+        check_fits(entry.problem)
         before = convtune.stats().problems_tuned
         decision = convtune.tune(entry.problem, verbose=False, **flags)
         return _Tuned(decision, stored=convtune.stats().problems_tuned == before)

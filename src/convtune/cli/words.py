@@ -27,7 +27,7 @@ def duration(seconds: float) -> str:
 
 
 def size(count: int) -> str:
-    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20), ("KiB", 10)):
         if count >> shift:
             return f"{figure(count / (1 << shift))} {unit}"
     return f"{count} B" if count else "0"
