@@ -1,0 +1,107 @@
+"""What is built holds every file, and runs away from the checkout. Nothing is downloaded."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from convtune import extras
+
+ROOT = Path(__file__).parent.parent
+PIP = (sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation")
+# The environment's own convtune must not stand in for the one under test.
+TUNE = """
+import runpy, sys, convtune
+target = sys.argv.pop(1)
+assert convtune.__file__.startswith(target), convtune.__file__
+runpy.run_path(f"{target}/bin/convtune", run_name="__main__")
+"""
+
+
+def run(*command, cwd, **variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("GIT_", "PYTHONPATH"))}
+    done = subprocess.run(
+        command, cwd=cwd, env=inherited | variables, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def contents(package):
+    files = (p for p in package.rglob("*") if p.is_file() and "__pycache__" not in p.parts)
+    return {path.relative_to(package).as_posix(): path.read_bytes() for path in files}
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """The working tree as a repository of its own, so that .gitignore has its say."""
+    clone = tmp_path_factory.mktemp("clone")
+    shutil.copytree(ROOT / "src", clone / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, clone)
+    return clone
+
+
+def wheel(clone, out):
+    run(sys.executable, "-m", "build", "--no-isolation", "--wheel", "--outdir", out, cwd=clone)
+    return next(out.glob("*.whl"))
+
+
+def sdist(clone, out):
+    run(sys.executable, "-m", "build", "--no-isolation", "--sdist", "--outdir", out, cwd=clone)
+    return next(out.glob("*.tar.gz"))
+
+
+def git_url(clone, out):
+    if not shutil.which("git"):
+        pytest.skip("needs git")
+    plain = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    author = ("-c", "user.name=Test", "-c", "user.email=test@example.invalid")
+    for step in (["init"], ["add", "."], [*author, "commit", "--message", "All"]):
+        run("git", *step, cwd=clone, **plain)
+    return f"git+{clone.as_uri()}"
+
+
+@pytest.mark.parametrize("make", [wheel, sdist, git_url])
+def test_an_installation_is_whole_and_tunes(make, clone, tmp_path):
+    target = tmp_path / "site"
+    source = make(clone, tmp_path / "dist")
+    run(*PIP, "--no-cache-dir", "--no-compile", "--target", target, source, cwd=tmp_path)
+    installed, written = contents(target / "convtune"), contents(clone / "src" / "convtune")
+
+    assert installed.keys() == written.keys()
+    assert [name for name in written if installed[name] != written[name]] == []
+    assert {".cu", ".cuh", ".cpp", ".h", ".csv", ".typed"} <= {Path(n).suffix for n in installed}
+
+    tune = ("tune", "small", "--name=stem_7x7", "--device=cpu", "--effort=quick", "--json")
+    out = run(sys.executable, "-c", TUNE, target, *tune, cwd=tmp_path, PYTHONPATH=str(target))
+    assert json.loads(out)["summary"]["tuned"] == 1
+
+
+def test_messages_name_the_extras_that_exist():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = project["optional-dependencies"]
+    del declared["dev"]
+
+    assert declared == {name: [requirement] for name, requirement in extras.EXTRAS.items()}
+
+
+@pytest.mark.parametrize(
+    ("module", "command"),
+    [
+        ("onnx.helper", "pip install 'onnx' (in a clone of convtune: pip install '.[onnx]')"),
+        ("torchvision", "pip install torchvision"),
+    ],
+)
+def test_a_missing_package_names_its_install_command(monkeypatch, module, command):
+    for name in (module, module.partition(".")[0]):
+        monkeypatch.setitem(sys.modules, name, None)
+
+    with pytest.raises(ImportError, match=rf"^reading it needs \w+: {re.escape(command)}$"):
+        extras.require(module, "reading it")
