@@ -1,0 +1,80 @@
+"""convtune explain: every candidate of a problem, or what changed between two runs."""
+
+from argparse import Namespace
+
+from convtune.cli.comparing import compare
+from convtune.cli.gathering import gather
+from convtune.cli.output import print_json, print_line, print_table
+from convtune.cli.words import counted, duration, ratio, size
+from convtune.report.chains import in_words
+from convtune.report.documents import explanation
+from convtune.report.findings import Findings
+from convtune.report.results import Result
+
+_MOST_PROBLEMS = 6  # One layer in every direction and both layouts.
+
+_FLOORS = {
+    "flags": "at the rates given",
+    "device": "at rates estimated from the device's properties",
+    "data": "as recorded",
+}
+
+
+def execute(options: Namespace) -> int:
+    if options.compare:
+        return compare(options)
+    findings, code = gather(options, most=_MOST_PROBLEMS)
+    if options.json:
+        print_json(explanation(findings))
+        return code
+    for index, result in enumerate(findings.run.results):
+        if index:
+            print_line()
+        _print_verdict(result, findings)
+        _print_candidates(result, benched=findings.run.method == "bench")
+    for label in findings.missing:
+        print_line(f"No result for {label}")
+    return code
+
+
+def _print_verdict(result: Result, findings: Findings) -> None:
+    best, problem = result.best, result.problem
+    print_line(f"{result.label}, on {findings.run.device}")
+    print_line(f"Problem: {problem}{', TF32' if problem.tf32 else ''}")
+    against = f", {ratio(result.gain)} over PyTorch's own choice" if result.gain else ""
+    print_line(f"Winner:  {in_words(best.chain)}, {duration(result.after)}{against}")
+    quickest = min(result.trials, key=lambda trial: trial.seconds or float("inf"), default=best)
+    if findings.run.method == "trials" and quickest.ok and (quickest.seconds or 0) < result.after:
+        why = "its host time counts too" if quickest.cost >= best.cost else "a near tie"
+        if quickest.cost < best.cost and quickest.workspace_bytes > best.workspace_bytes:
+            why += " goes to the one with less workspace"
+        print_line(f"         {in_words(quickest.chain)} has less device time, but {why}")
+    if (lean := result.best_no_workspace) and lean.seconds and best.workspace_bytes:
+        print_line(f"         without workspace: {in_words(lean.chain)}, {duration(lean.seconds)}")
+    if result.floor:
+        print_line(f"Floor:   {duration(result.floor)}, {_FLOORS[findings.rates.origin]}")
+    else:
+        print_line("Floor:   unknown; give --bandwidth, with --peak-tflops or --float32-tflops")
+    print_line()
+
+
+def _print_candidates(result: Result, benched: bool) -> None:
+    ranked = result.ranked()
+    passed = [trial for trial in ranked if trial.ok]
+    numbers = {
+        "time": [duration(trial.seconds or 0) for trial in passed],
+        "over\nfloor": [ratio(result.over_floor(trial)) for trial in passed],
+        "host time\ncharged": [duration(t.host_seconds) if t.host_seconds else "-" for t in passed],
+        "workspace": [size(trial.workspace_bytes) for trial in passed],
+        "error": ["-" if trial.error is None else f"{trial.error:.1e}" for trial in passed],
+    }
+    if benched:  # It records neither.
+        del numbers["host time\ncharged"], numbers["workspace"]
+    print_table({"candidate": [in_words(trial.chain, settings=True) for trial in passed]}, numbers)
+    if len(passed) < len(ranked):
+        print_line()
+        print_line(f"{counted(len(ranked) - len(passed), 'candidate')} out:")
+    for trial in ranked:
+        if (failure := trial.failure) is not None:
+            reason = " ".join(failure.split())
+            print_line(f"  {in_words(trial.chain, settings=True)}: {failure.kind}: {reason}")

@@ -1,0 +1,163 @@
+"""Collects the results that explain and report show: from earlier runs, or by tuning."""
+
+import contextlib
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+import convtune
+from convtune.arguments import resolve_device
+from convtune.backends import registry
+from convtune.cli import status
+from convtune.cli.batch import work_through
+from convtune.cli.labels import label
+from convtune.cli.options import device_of, entries_of, settings_of
+from convtune.cli.parser import UsageError
+from convtune.cli.words import duration, printable
+from convtune.errors import ConvtuneError, ConvtuneWarning
+from convtune.formats.selection import Entry, Selection
+from convtune.hardware import hardware_of
+from convtune.notices import say
+from convtune.problem import Problem
+from convtune.report.advice import in_other_layout
+from convtune.report.findings import Findings
+from convtune.report.rates import Rates, rates_of, stated_rates
+from convtune.report.results import InvalidSource, Result, Run
+from convtune.report.sources import choose_run, read_runs
+from convtune.runtime.decisions import limits_of
+from convtune.settings import Settings
+from convtune.store.folder import Store
+from convtune.store.key import Key
+
+
+def gather(
+    options: Namespace, most: int | None = None, both_layouts: bool = False
+) -> tuple[Findings, int]:
+    """The findings and the exit code. More than `most` problems are refused before any tuning."""
+    settings, stated = Settings.of(**settings_of(options)), _stated_rates(options)
+    if len(wanted := options.environment or [None]) > 1:
+        raise UsageError("--environment can be given twice only with explain --compare")
+    absent = resolve_device(options.device).type == "cuda" and not torch.cuda.is_available()
+    if names_a_workload(options) and not (options.sources or options.environment or absent):
+        device = device_of(options)
+        entries = entries_of(options, device)
+        _check_count([entry.layer.name for entry in entries], most)
+        rates = stated or Rates("device", hardware_of(device))
+        return _tuned(entries, options, rates, both_layouts)
+    if both_layouts:
+        raise UsageError("--both-layouts tunes, so it needs a workload, its device and no --from")
+    findings = recorded(options, options.sources or [settings.cache_dir], wanted[0])
+    _check_count([result.layer.name for result in findings.run.results], most)
+    return findings, status.OK
+
+
+def recorded(options: Namespace, paths: Sequence[Path], environment: str | None) -> Findings:
+    """What the flags select from these sources."""
+    with _plain_warnings():
+        runs = read_runs([path.expanduser() for path in paths])
+        if options.device is not None:
+            kind = resolve_device(options.device).type
+            if not (runs := [run for run in runs if run.results[0].problem.device.type == kind]):
+                raise InvalidSource(f"{_joined(paths)} holds no results for device {kind}")
+        run = choose_run(runs, environment)
+    rates = _stated_rates(options) or rates_of(run)
+    if not names_a_workload(options):
+        return Findings.of_selection(run, rates, _selection(options))
+    entries = entries_of(options, run.results[0].problem.device)
+    findings = Findings.of_workload(run, rates, entries)
+    if not findings.run.results:
+        held = sorted({f"{r.layer.dtype} {r.layer.layout}" for r in run.results})
+        raise InvalidSource(
+            f"{_joined(paths)} holds no result for {label(entries[0])}, or any other problem "
+            f"selected; its results for {run.device} are in {', '.join(held)}"
+        )
+    return findings
+
+
+def names_a_workload(options: Namespace) -> bool:
+    return bool(options.workloads)
+
+
+def _tuned(
+    entries: Sequence[Entry], options: Namespace, rates: Rates, both_layouts: bool
+) -> tuple[Findings, int]:
+    flags = settings_of(options)
+    settings = Settings.of(**flags)
+    found: dict[Problem, Result] = {}
+
+    def key_of(problem: Problem) -> Key:
+        return Key.of(problem, limits_of(settings), registry.all_algorithms())
+
+    def tune(entry: Entry) -> Result:
+        found[entry.problem] = Result.of(convtune.tune(entry.problem, verbose=False, **flags))
+        return found[entry.problem]
+
+    def look_up(problem: Problem) -> Result | None:
+        if problem in found:
+            return found[problem]
+        decision = Store(settings.cache_dir).load(key_of(problem), problem)
+        return None if decision is None else Result.of(decision)
+
+    twins = [
+        Entry(replace(entry.layer, layout=twin.layout), twin)
+        for entry in entries
+        if both_layouts and (twin := in_other_layout(entry.problem))
+    ]
+    batch = work_through(
+        [*entries, *twins], tune, lambda r: f"{r.best.algorithm}, {duration(r.after)}"
+    )
+    results = tuple(
+        rates.applied(replace(found[entry.problem], layer=entry.layer))
+        for entry in entries
+        if entry.problem in found
+    )
+    if not results and batch.interrupted:
+        raise KeyboardInterrupt
+    if not results:
+        raise ConvtuneError(printable(batch.mishap_lines()[0]))
+    key = key_of(results[0].problem)
+    missing = tuple(label(entry) for entry in entries if entry.problem not in found)
+    run = Run(key.environment | key.limits, "trials", results)
+    return Findings(run, rates, look_up, missing), batch.exit_code
+
+
+def _stated_rates(options: Namespace) -> Rates | None:
+    tensor, scalar, bandwidth = options.peak_tflops, options.float32_tflops, options.bandwidth
+    if not (tensor or scalar or bandwidth):
+        return None
+    if not (bandwidth and (tensor or scalar)):
+        raise UsageError("a floor needs --bandwidth, and --peak-tflops or --float32-tflops")
+    return stated_rates(tensor or 0.0, scalar or 0.0, bandwidth)
+
+
+def _selection(options: Namespace) -> Selection:
+    lists = ("name", "family", "dtype", "layout", "direction")
+    chosen = {name: tuple(getattr(options, name) or ()) for name in lists}
+    return Selection(sample=options.sample, seed=options.seed, bias=None, **chosen)
+
+
+def _check_count(names: Sequence[str], most: int | None) -> None:
+    if most is not None and len(names) > most:
+        examples = "; ".join(list(dict.fromkeys(names))[:3])
+        raise UsageError(
+            f"at most {most} problems can be explained at once, and {len(names)} are selected: "
+            f"narrow them with --name (such as {examples}), --direction, --dtype or --layout"
+        )
+
+
+def _joined(paths: Sequence[Path]) -> str:
+    return " with ".join(map(str, paths))
+
+
+@contextlib.contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """One line each, without the place in convtune's source."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ConvtuneWarning)
+        yield
+    for warning in caught:
+        say(printable(str(warning.message)))

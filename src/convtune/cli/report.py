@@ -1,0 +1,57 @@
+"""convtune report: writes one self-contained HTML page."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from convtune.cli import words
+from convtune.cli.gathering import gather
+from convtune.cli.output import print_json, print_line
+from convtune.cli.parser import UsageError
+from convtune.files import replacing
+from convtune.report.documents import overview
+from convtune.report.page import render
+from convtune.report.totals import Totals
+
+_WORDING = ("counted", "duration", "figure", "printable", "ratio", "size")
+
+
+def execute(options: Namespace) -> int:
+    path: Path = options.output.expanduser()
+    _check_writable(path, options)
+    findings, code = gather(options, both_layouts=options.both_layouts)
+    # Only the last part of a path, as a page gets passed around.
+    names = ", ".join(Path(workload).name for workload in options.workloads)
+    wording = {name: getattr(words, name) for name in _WORDING}
+    page = render(findings, options.title or names or "Convolutions", wording)
+    try:
+        with replacing(path) as draft:
+            draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UsageError(f"--output {path} cannot be written: {error.strerror}") from None
+    if options.json:
+        print_json({"page": str(path)} | overview(findings))
+        return code
+    totals = Totals.of(findings.run.results)
+    times = words.duration(totals.after)
+    if totals.gain:
+        times = f"{words.duration(totals.before)} -> {times} ({words.ratio(totals.gain)})"
+    print_line(f"{findings.run.device}, {words.counted(totals.problems, 'problem')}: {times}")
+    if missing := findings.missing:
+        print_line(f"Left out, with no result: {len(missing)}, the first being {missing[0]}")
+    print_line(f"The page is {path}")
+    return code
+
+
+def _check_writable(path: Path, options: Namespace) -> None:
+    """Before any tuning, which may take minutes."""
+    inputs = [*(options.sources or ()), *options.workloads]
+    if os.path.realpath(path) in map(os.path.realpath, inputs):
+        raise UsageError(f"--output {path} would overwrite an input")
+    # Unlike Path's methods, these take a name that is too long for one that is absent.
+    exists, is_file, is_folder = os.path.exists, os.path.isfile, os.path.isdir
+    if exists(path) and not is_file(path):
+        raise UsageError(f"--output {path} cannot be written: it is not a regular file")
+    folder = next(parent for parent in path.absolute().parents if exists(parent))
+    if not (is_folder(folder) and os.access(folder, os.W_OK)):
+        raise UsageError(f"--output {path} cannot be written: {folder} is no writable folder")

@@ -1,0 +1,26 @@
+"""What `convtune run` says when the program exits."""
+
+from collections.abc import Iterable
+
+from convtune.cli.words import counted, duration, ratio
+from convtune.decision import Decision
+from convtune.report.results import Result
+from convtune.report.totals import Totals
+from convtune.runtime.state import Stats
+
+
+def summary(stats: Stats, served: Iterable[Decision]) -> list[str]:
+    """`served` is what `runtime.decisions.observers` were told; repeats count once."""
+    lines = [
+        f"{counted(stats.problems_tuned, 'problem')} tuned in {stats.tuning_seconds:.1f} s, "
+        f"{stats.cache_hits} found in the store"
+    ]
+    distinct = {decision.problem: decision for decision in served}
+    totals = Totals.of([r for r in map(Result.of, distinct.values()) if r.gain])
+    if totals.gain:
+        lines.append(
+            f"device time over {counted(totals.problems, 'distinct problem')}, one call each: "
+            f"{duration(totals.before)} with PyTorch's choice, {duration(totals.after)} tuned "
+            f"({ratio(totals.gain)})"
+        )
+    return lines

@@ -1,0 +1,88 @@
+"""Changes whose effect was measured. Nothing is carried over to a layer that was not."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from convtune.problem import Problem
+from convtune.report.findings import Findings
+from convtune.report.results import Result
+
+Topic = Literal["layout", "dtype", "workspace", "slower"]
+
+OTHER_LAYOUT = {"channels_first": "channels_last", "channels_last": "channels_first"}
+
+_NOISE = 0.03  # Two timings of one kernel differ by about this much.
+
+
+@dataclass(frozen=True, slots=True)
+class Advice:
+    """`covered` take `now` seconds as they are, and took `then` with the change to `value`.
+
+    `eligible` counts the problems that the change would touch, measured or not.
+    """
+
+    topic: Topic
+    value: str
+    covered: tuple[Result, ...]
+    eligible: int
+    now: float
+    then: float
+
+    @property
+    def saving(self) -> float:
+        """Of the covered problems' time; negative for a loss."""
+        return 1 - self.then / self.now
+
+    @property
+    def matters(self) -> bool:
+        return abs(self.saving) > _NOISE
+
+
+def advise(findings: Findings) -> list[Advice]:
+    results = [result for result in findings.run.results if result.after]
+    found = [*_layouts(results, findings), *_dtypes(results, findings)]
+    lean = [(r, r.best_no_workspace.seconds if r.best_no_workspace else None) for r in results]
+    found += _advice("workspace", "0", [(r, s) for r, s in lean if r.best.workspace_bytes])
+    losing = [(r, r.before) for r in results if r.before and r.before < (1 - _NOISE) * r.after]
+    return [*found, *_advice("slower", "pytorch", losing)]
+
+
+def in_other_layout(problem: Problem) -> Problem | None:
+    if problem.vectored or not problem.layout_matters:
+        return None
+    return problem.replace(layout=OTHER_LAYOUT[problem.layout])
+
+
+def _layouts(results: Sequence[Result], findings: Findings) -> list[Advice]:
+    found: list[Advice] = []
+    for layout, other in OTHER_LAYOUT.items():
+        twins = [(r, in_other_layout(r.problem)) for r in results if r.problem.layout == layout]
+        found += _advice("layout", other, [(r, _time(t, findings)) for r, t in twins if t])
+    # A report of both layouts would say the same thing from either side.
+    pairs = [{r.problem.replace(layout="channels_first") for r in a.covered} for a in found]
+    if len(found) == 2 and pairs[0] == pairs[1]:
+        return [max(found, key=lambda advice: advice.saving)]
+    return found
+
+
+def _dtypes(results: Sequence[Result], findings: Findings) -> Iterator[Advice]:
+    wide = [result for result in results if result.layer.dtype == "float32"]
+    for dtype in ("bfloat16", "float16"):
+        times = [(r, _time(r.problem.replace(dtype=dtype), findings)) for r in wide]
+        yield from _advice("dtype", dtype, times)
+
+
+def _time(problem: Problem, findings: Findings) -> float | None:
+    result = findings.look_up(problem)
+    return None if result is None else result.after
+
+
+def _advice(
+    topic: Topic, value: str, times: Sequence[tuple[Result, float | None]]
+) -> Iterator[Advice]:
+    if measured := [(result, seconds) for result, seconds in times if seconds]:
+        covered = tuple(result for result, _ in measured)
+        now = sum(result.total_after for result in covered)
+        then = sum(result.layer.count * seconds for result, seconds in measured)
+        yield Advice(topic, value, covered, len(times), now, then)

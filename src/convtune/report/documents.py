@@ -1,0 +1,90 @@
+"""Results, advice and changes as JSON. Times are in seconds."""
+
+from dataclasses import asdict
+from typing import Any
+
+from convtune.decision import Trial
+from convtune.report.advice import Advice, advise
+from convtune.report.chains import in_words
+from convtune.report.changes import Changes
+from convtune.report.findings import Findings
+from convtune.report.results import Result
+from convtune.report.totals import Totals
+
+Json = dict[str, Any]
+
+
+def explanation(findings: Findings) -> Json:
+    results = [
+        _result(result) | {"candidates": [_trial(trial, result) for trial in result.ranked()]}
+        for result in findings.run.results
+    ]
+    return _origin(findings) | {"results": results}
+
+
+def overview(findings: Findings) -> Json:
+    totals = Totals.of(findings.run.results)
+    return _origin(findings) | {
+        "totals": asdict(totals) | {"gain": totals.gain},
+        "advice": [_advice(advice) for advice in advise(findings)],
+        "results": [_result(result) for result in findings.run.results],
+    }
+
+
+def comparison(changes: Changes) -> Json:
+    return {
+        "environment": {name: {"old": a, "new": b} for name, (a, b) in changes.environment.items()},
+        "mean_speedup": changes.mean_speedup,
+        "matched": [
+            {"old": _result(c.old), "new": _result(c.new)}
+            | {"speedup": c.speedup, "new_winner": c.new_winner}
+            for c in changes.matched
+        ],
+        "only_old": [_result(result) for result in changes.only_old],
+        "only_new": [_result(result) for result in changes.only_new],
+    }
+
+
+def _origin(findings: Findings) -> Json:
+    return {
+        "environment": findings.run.environment,
+        "method": findings.run.method,
+        "floors_from": findings.rates.origin,
+        "missing": findings.missing,
+    }
+
+
+def _result(result: Result) -> Json:
+    fields = ("name", "family", "count", "direction", "dtype", "layout")
+    return {name: getattr(result.layer, name) for name in fields} | {
+        "problem": result.problem.to_json(),
+        "winner": result.best.chain,
+        "before": result.before,
+        "after": result.after,
+        "gain": result.gain,
+        "floor": result.floor,
+    }
+
+
+def _trial(trial: Trial, result: Result) -> Json:
+    # bench measures neither of these for a candidate.
+    costs = ("host_seconds", "workspace_bytes")
+    return {
+        "algorithm": trial.algorithm,
+        "config": dict(trial.config),
+        "chain": trial.chain,
+        "words": in_words(trial.chain),
+        "winner": trial == result.best,
+        "seconds": trial.seconds,
+        **{name: getattr(trial, name) if result.peer is None else None for name in costs},
+        "over_floor": result.over_floor(trial),
+        "error": trial.error,
+        "failure": trial.failure,
+        "failure_kind": None if trial.failure is None else trial.failure.kind,
+    }
+
+
+def _advice(advice: Advice) -> Json:
+    fields = ("topic", "value", "saving", "now", "then", "eligible")
+    covered = [result.label for result in advice.covered]
+    return {name: getattr(advice, name) for name in fields} | {"covered": covered}

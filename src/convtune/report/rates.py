@@ -1,0 +1,69 @@
+"""The peak rates behind floors and rooflines. A rate that nobody stated stays unknown."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from convtune.arguments import dtype_name
+from convtune.hardware import Hardware, hardware_of
+from convtune.problem import Problem
+from convtune.report.results import Result, Run
+
+
+@dataclass(frozen=True)
+class Rates:
+    """`hardware` has a rate of 0 where it is unknown. Without it, floors are the data's own."""
+
+    origin: Literal["flags", "device", "data", "unknown"]
+    hardware: Hardware | None = None
+
+    def applied(self, result: Result) -> Result:
+        if self.hardware is None or not self._peak(result.problem):
+            return result
+        return replace(result, floor=self.hardware.floor(result.problem))
+
+    def roofs(self, results: Sequence[Result]) -> tuple[float, dict[str, float]]:
+        """The bandwidth, and the peak for each precision. Both are empty if unknown."""
+        peaks: dict[str, float] = {}
+        bandwidth = self.hardware.bandwidth if self.hardware else 0.0
+        for result in results:
+            problem, peak = result.problem, self._peak(result.problem)
+            if self.hardware is None and result.floor:
+                # No floor is below either bound, so the highest quotients bound the rates.
+                peak = problem.operations / result.floor
+                bandwidth = max(bandwidth, problem.bytes_touched / result.floor)
+            if peak:
+                peaks[precision_of(problem)] = max(peaks.get(precision_of(problem), 0), peak)
+        return bandwidth, peaks
+
+    def _peak(self, problem: Problem) -> float:
+        return self.hardware.rate(problem) if self.hardware else 0.0
+
+
+def precision_of(problem: Problem) -> str:
+    if problem.dtype.itemsize == 2:
+        return "16-bit"
+    return "TF32" if problem.tf32 else dtype_name(problem.dtype)
+
+
+def stated_rates(tensor_rate: float, scalar_rate: float, bandwidth: float) -> Rates:
+    return Rates("flags", Hardware("", (0, 0), 0, scalar_rate, tensor_rate, bandwidth, 0.0))
+
+
+def rates_of(run: Run) -> Rates:
+    """The floors that it recorded, or else the rates of its device if that is on this machine."""
+    if any(result.floor for result in run.results):
+        return Rates("data")
+    if any(result.problem.device.type == "cuda" for result in run.results):
+        for index in range(torch.cuda.device_count()):
+            gpu = hardware_of(torch.device("cuda", index))
+            processors = run.environment.get("processors", gpu.processors)
+            if (gpu.name, gpu.processors) == (run.device, processors):
+                return Rates("device", gpu)
+        return Rates("unknown")
+    # A CPU's rates depend on the threads, so their number has to be on record.
+    cpu = hardware_of(torch.device("cpu"))
+    same = (cpu.name, cpu.processors) == (run.device, run.environment.get("processors"))
+    return Rates("device", cpu) if same else Rates("unknown")
