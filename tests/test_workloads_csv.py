@@ -108,7 +108,7 @@ REFUSED = [
     (HEADER, "no rows under the header"),
     (ROWS, "a header with the columns input and weight, or n, c, h, w, k, r, s is needed"),
     (NUMBERS.replace(",k,", ",out,"), "the one on line 1 lacks k"),
-    (b"PK\x03\x04\x14\x00\x06\x00" + bytes(range(256)), "not a text file"),
+    (b"\xd0\xcf\x11\xe0" + bytes(range(256)), "not a text file"),
     (CLEAN.replace("b,", "b\0,"), "w.csv, line 3: a NUL byte"),
     (ROWS.replace("x", "X") + CLEAN, "line 1: this row stands above"),
     ("a,1.0,3.0,9.0,9.0,4.0,3.0,3.0\n" + NUMBERS, "line 1: this row stands"),
@@ -162,7 +162,9 @@ def test_a_name_is_found_however_its_accent_is_stored():
     assert Selection(name=("café",)).layers(layers) == layers[:1]
 
 
-@pytest.mark.parametrize("name", ["Total", "sum", "'sum", "(1", 'a" ,b', "# 1", "nan", "-"])
+@pytest.mark.parametrize(
+    "name", ["Total", "sum", "'sum", "(1", 'a" ,b', "# 1", "nan", "-", "a\u200db"]
+)
 def test_names_that_look_like_something_else_read_back(name):
     layer = Layer.of(name, (1, 1, 3), (1, 1, 3), family=name, bias=True)
     write_csv([layer], file := io.StringIO())

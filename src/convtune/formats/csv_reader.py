@@ -203,7 +203,7 @@ def _refuse_decimal_pairs(row: Mapping[str | None, str]) -> None:
             )
 
 
-@functools.lru_cache(maxsize=4096)  # Long files repeat few values.
+@functools.lru_cache(maxsize=1 << 14)  # Long files repeat few values.
 def _read_cell(column: str, cell: str) -> Any:
     if not cell or (column != "family" and cell.lower() in _EMPTY):
         return None

@@ -12,6 +12,7 @@ from convtune.formats.layer import Layer
 
 # Other locales' separators too: split there, the rest of a name could start a formula.
 _NEEDS_QUOTES = re.compile(r'[",;|]')
+_ROWS_A_WRITE = 1024  # Standard output may have no buffer.
 
 
 def write_csv(layers: Sequence[Layer], file: TextIO) -> None:
@@ -19,8 +20,9 @@ def write_csv(layers: Sequence[Layer], file: TextIO) -> None:
     fields = [field.name for field in dataclasses.fields(Layer)]
     columns = [f for f in fields if any(getattr(layer, f) is not None for layer in layers)]
     file.write(",".join(columns) + "\n")
-    for values in map(attrgetter(*columns), layers) if layers else ():
-        file.write(",".join(map(_cell, values)) + "\n")
+    for start in range(0, len(layers), _ROWS_A_WRITE):
+        rows = map(attrgetter(*columns), layers[start : start + _ROWS_A_WRITE])
+        file.write("".join(",".join(map(_cell, values)) + "\n" for values in rows))
 
 
 @functools.lru_cache(maxsize=4096)  # Long files repeat few values.

@@ -41,6 +41,11 @@ def _window(
     return _Window(steps, gaps, arguments.filter_reach(taps, gaps), pairs, extra)
 
 
+@functools.lru_cache(maxsize=1 << 14)
+def _same(size: int, reach: int, stride: int) -> tuple[int, int]:
+    return arguments.padding_pairs("same", arguments.same_totals([size], [reach], [stride]))[0]
+
+
 def _shape(name: str, sizes: Sequence[int]) -> Shape:
     if type(sizes) is tuple and set(map(type, sizes)) == {int} and min(sizes) > 0:
         return sizes
@@ -107,9 +112,7 @@ class Layer:
             window = _window.__wrapped__(*given)
         if transposed and window.padding is None:
             raise InvalidProblem("a transposed convolution needs its padding as numbers, not same")
-        pairs = window.padding or arguments.padding_pairs(
-            "same", arguments.same_totals(input[2:], window.reach, window.stride)
-        )
+        pairs = window.padding or tuple(map(_same, input[2:], window.reach, window.stride))
         layer = cls(
             name=name,
             input=input,

@@ -129,6 +129,8 @@ _SUMMARY = r"(?i:(?:grand |sub)?(?:totals?|sum|average):?)$"
 _ACTIVE = re.compile(
     rf"'*(?:[=+\-@\uff1d\uff0b\uff0d\uff20#]|(?:torch\.Size)?[(\[][\d.:()\[\] ,]+$|{_SUMMARY})"
 )
+# Not all that is unprintable: emoji and Persian need their joiners.
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u200b\u202a-\u202e\u2066-\u2069\ufeff\ud800-\udfff]")
 is_summary = re.compile(_SUMMARY).match
 
 
@@ -137,9 +139,7 @@ def guarded(name: str) -> str:
 
     The apostrophe is the spreadsheets' own mark for plain text.
     """
-    name = " ".join(name.split())
-    if not name.isprintable():
-        name = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+    name = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], " ".join(name.split()))
     return f"'{name}" if _ACTIVE.match(name) else name
 
 
