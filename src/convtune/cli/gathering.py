@@ -15,8 +15,10 @@ from convtune.backends import registry
 from convtune.cli import status
 from convtune.cli.batch import work_through
 from convtune.cli.labels import label
+from convtune.cli.memory import check_fits
 from convtune.cli.options import device_of, entries_of, settings_of
 from convtune.cli.parser import UsageError
+from convtune.cli.source_flags import SHAPE_FLAGS
 from convtune.cli.words import duration, printable
 from convtune.errors import ConvtuneError, ConvtuneWarning
 from convtune.formats.selection import Entry, Selection
@@ -79,7 +81,7 @@ def recorded(options: Namespace, paths: Sequence[Path], environment: str | None)
 
 
 def names_a_workload(options: Namespace) -> bool:
-    return bool(options.workloads)
+    return any(getattr(options, name) for name in ("workloads", *SHAPE_FLAGS))
 
 
 def _tuned(
@@ -93,6 +95,7 @@ def _tuned(
         return Key.of(problem, limits_of(settings), registry.all_algorithms())
 
     def tune(entry: Entry) -> Result:
+        check_fits(entry.problem)
         found[entry.problem] = Result.of(convtune.tune(entry.problem, verbose=False, **flags))
         return found[entry.problem]
 

@@ -9,7 +9,7 @@ _RATES = (1e-6, 1e9)
 
 
 def add_commands(command: flags.AddCommand) -> None:
-    shared = (flags.workloads_and_device, flags.json, _sources, flags.selection, flags.settings)
+    shared = (flags.workloads, _device, flags.json, _sources, flags.selection, flags.settings)
     explain = command("explain", "show why a winner won, or what changed between runs", *shared)
     explain.add_argument(
         "--compare",
@@ -35,6 +35,11 @@ def add_commands(command: flags.AddCommand) -> None:
     )
     for parser in (explain, report):
         parser.epilog = "Without a workload, this command takes all that its source holds."
+
+
+def _device(parser: argparse.ArgumentParser) -> None:
+    help = "cpu, cuda or cuda:N; a GPU that is not here is looked up in the store"
+    parser.add_argument("--device", help=help)
 
 
 def _sources(parser: argparse.ArgumentParser) -> None:

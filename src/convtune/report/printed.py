@@ -68,7 +68,8 @@ def _result(item: Any) -> tuple[Method, Result]:
     lean = _trial(item["best_no_workspace"]) if item.get("best_no_workspace") else None
     # What was stored already is printed with a tuning time of 0.
     tuning = None if item.get("stored") else amount(item, "tuning_seconds", float)
-    return "trials", Result(layer, problem, best, trials, pytorch_seconds(trials), tuning, lean)
+    before = pytorch_seconds(problem, trials)
+    return "trials", Result(layer, problem, best, trials, before, tuning, lean)
 
 
 def _benched(item: dict[str, Any], problem: Problem) -> Result:

@@ -1,5 +1,6 @@
 """The peak rates behind floors and rooflines. A rate that nobody stated stays unknown."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -36,10 +37,17 @@ class Rates:
                 bandwidth = max(bandwidth, problem.bytes_touched / result.floor)
             if peak:
                 peaks[precision_of(problem)] = max(peaks.get(precision_of(problem), 0), peak)
-        return bandwidth, peaks
+        return (
+            (bandwidth, peaks) if all(map(math.isfinite, [bandwidth, *peaks.values()])) else (0, {})
+        )
 
     def _peak(self, problem: Problem) -> float:
-        return self.hardware.rate(problem) if self.hardware else 0.0
+        if self.hardware is None:
+            return 0.0
+        # A card may have no tensor cores, but a flag that was left out does not say so.
+        unstated = self.origin == "flags" and not self.hardware.tensor_rate
+        needs_them = problem.dtype.itemsize <= 2 or problem.tf32
+        return 0.0 if unstated and needs_them else self.hardware.rate(problem)
 
 
 def precision_of(problem: Problem) -> str:

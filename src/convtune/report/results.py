@@ -40,7 +40,7 @@ class Result:
             problem=decision.problem,
             best=decision.best,
             trials=decision.trials,
-            before=pytorch_seconds(decision.trials),
+            before=pytorch_seconds(decision.problem, decision.trials),
             tuning_seconds=decision.tuning_seconds,
             best_no_workspace=decision.best_no_workspace,
         )
@@ -106,7 +106,10 @@ class Run:
         return " ".join([self.device, *rest, f"method={self.method}"]).replace('"', "")
 
 
-def pytorch_seconds(trials: Sequence[Trial]) -> float | None:
+def pytorch_seconds(problem: Problem, trials: Sequence[Trial]) -> float | None:
+    # There the candidate is convtune's own wide stand-in, slower than what a program would run.
+    if problem.is_fused:
+        return None
     return next((t.seconds for t in trials if t.algorithm == "pytorch" and t.ok), None)
 
 

@@ -11,6 +11,7 @@ from convtune.report.results import Result
 _LEFT, _RIGHT, _TOP, _BOTTOM = 52, 548, 14, 336
 _MARGIN = 0.15  # Decades beyond the outermost points.
 _TERA = 1e12
+_SHORTEST = 1e-12  # Keeps the axes finite, whatever a file says.
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +73,7 @@ def roofline(results: Sequence[Result], rates: Rates) -> Roofline | None:
     ridges = [peak / terabytes for peak in peaks.values()]
     x = Scale.around([*(_intensity(r) for _, r in timed), *ridges], _LEFT, _RIGHT)
     heights = [_tflops(r, seconds) for _, r in timed for seconds in (r.before, r.after) if seconds]
-    # Room above the highest roof for its label.
-    y = Scale.around([*heights, *(1.2 * peak for peak in peaks.values())], _BOTTOM, _TOP)
+    y = Scale.around([*heights, *peaks.values()], _BOTTOM, _TOP)
     longest = max(result.total_after for _, result in timed)
     points = [
         Point(
@@ -87,7 +87,7 @@ def roofline(results: Sequence[Result], rates: Rates) -> Roofline | None:
         for row, result in timed
     ]
     roofs = []
-    for name, peak in peaks.items():
+    for name, peak in sorted(peaks.items(), key=lambda named: named[1]):
         foot = min(max(10**x.low, 10**y.low / terabytes), peak / terabytes)
         corners = [(foot, foot * terabytes), (peak / terabytes, peak), (10**x.high, peak)]
         roofs.append(Roof(name, peak, [(x.at(across), y.at(up)) for across, up in corners]))
@@ -99,4 +99,4 @@ def _intensity(result: Result) -> float:
 
 
 def _tflops(result: Result, seconds: float) -> float:
-    return result.problem.operations / seconds / _TERA
+    return result.problem.operations / max(seconds, _SHORTEST) / _TERA

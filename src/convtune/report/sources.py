@@ -91,7 +91,11 @@ def _read_store(path: Path) -> Iterator[tuple[float, Found]]:
 
 def _read_log(path: Path) -> Iterator[tuple[float, Found]]:
     unreadable = []
-    for record in read_log(path):
+    records = read_log(path)
+    for record in records:
+        if record.time is None:
+            unreadable.append(f"{record.schema} wrote it, and it states no problem of convtune's")
+            continue
         try:
             problem = problem_of(_plain(record.problem))
             if record.best is None or not record.best.ok:
@@ -99,18 +103,20 @@ def _read_log(path: Path) -> Iterator[tuple[float, Found]]:
         except ValueError as error:
             unreadable.append(str(error))
             continue
-        trials = tuple(map(_trial, record.results))
+        trials, lean = tuple(map(_trial, record.results)), record.best_no_workspace
         result = Result(
             layer=layer_for(problem),
             problem=problem,
             best=_trial(record.best),
             trials=trials,
-            before=pytorch_seconds(trials),
+            before=pytorch_seconds(problem, trials),
             tuning_seconds=record.tuning_seconds,
-            best_no_workspace=record.best_no_workspace and _trial(record.best_no_workspace),
+            best_no_workspace=None if lean is None else _trial(lean),
         )
         environment = _plain(record.environment) | _plain(record.limits)
         yield record.time.timestamp(), (environment, "trials", result)
+    if records and len(unreadable) == len(records):
+        raise InvalidSource(f"no record of {path} can be shown; the first: {unreadable[0]}")
     _warn_of(unreadable, path)
 
 
@@ -130,7 +136,7 @@ def _trial(result: LogResult) -> Trial:
         workspace_bytes=result.workspace_bytes,
         error=result.error,
         failure=None if result.failure is None else Failure(result.failure, kind),
-        inner=getattr(result, "inner", None),
+        inner=result.inner,
     )
 
 
