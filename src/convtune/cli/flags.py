@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import get_args
 
+from convtune.cli import source_flags
 from convtune.formats import spellings
 from convtune.settings import EFFORTS, Mode
 
@@ -12,20 +13,25 @@ from convtune.settings import EFFORTS, Mode
 AddCommand = Callable[..., argparse.ArgumentParser]
 
 _WORKLOAD = (
-    "a CSV file, - for standard input, or a built-in workload: small, inception, suite, models, "
-    "or one model (resnet50, convnext_tiny, ...)"
+    "a file (CSV, ONNX, torch.export, HLO, an XLA autotune dump, MIOpenDriver or benchdnn lines), "
+    "- for standard input, timm:NAME, torchvision:NAME, or a built-in workload: small, inception, "
+    "suite, models, or one model (resnet50, convnext_tiny, ...)"
 )
 _LONGEST_TIMEOUT = 86400
 
 
 def workloads(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workloads", nargs="+", metavar="WORKLOAD", help=_WORKLOAD)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=_WORKLOAD)
+    source_flags.shape(parser)
+    source_flags.model_sizes(parser)
 
 
 def workloads_and_device(parser: argparse.ArgumentParser) -> None:
     help = f"{_WORKLOAD}; default: one sized for the device"
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=help)
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
+    source_flags.shape(parser)
+    source_flags.model_sizes(parser)
 
 
 def json(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +59,8 @@ def program(parser: argparse.ArgumentParser) -> None:
     help = "the program and its arguments; every flag after its name is its own"
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help=help)
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
+    help = "tune nothing, and write the program's convolutions to FILE as a workload"
+    parser.add_argument("--record", type=Path, metavar="FILE", help=help)
     parser.add_argument(
         "--mode",
         choices=get_args(Mode),

@@ -6,11 +6,16 @@ from dataclasses import replace
 import torch
 
 from convtune.arguments import resolve_device
+from convtune.cli.parser import UsageError
+from convtune.cli.source_flags import SHAPE_FLAGS
+from convtune.cli.words import printable
 from convtune.formats.builtin import default_workload
 from convtune.formats.layer import Layer
+from convtune.formats.request import Request
 from convtune.formats.selection import Entry, Selection
 from convtune.formats.workloads import read_workload
 from convtune.hardware import hardware_of
+from convtune.notices import say
 
 _SETTINGS = ("mode", "effort", "workspace_limit", "deterministic", "cache_dir", "log")
 
@@ -26,20 +31,45 @@ def device_of(options: Namespace) -> torch.device:
     return device
 
 
+def remark(text: str) -> None:
+    say(printable(text))
+
+
 def layers_of(options: Namespace) -> list[Layer]:
-    return _selection(options).layers(_read(options.workloads))
+    shape = _shape(options)
+    if not options.workloads and not shape:
+        raise UsageError(
+            "the following arguments are required: WORKLOAD, or --input and --weight "
+            f"(see convtune {options.command} --help)"
+        )
+    return _selection(options).layers(_read(options.workloads, options) + shape)
 
 
 def entries_of(options: Namespace, device: torch.device) -> list[Entry]:
-    selection, workloads = _selection(options), options.workloads
-    if not workloads:
+    selection, workloads, shape = _selection(options), options.workloads, _shape(options)
+    if not workloads and not shape:
         name, dtype = default_workload(device)
         selection, workloads = replace(selection, dtype=selection.dtype or (dtype,)), [name]
-    return selection.entries(_read(workloads), device)
+    return selection.entries(_read(workloads, options) + shape, device)
 
 
-def _read(workloads: list[str]) -> list[Layer]:
-    return [layer for workload in workloads for layer in read_workload(workload)]
+def _read(workloads: list[str], options: Namespace) -> list[Layer]:
+    given = vars(options)  # Not every command that reads workloads has these flags.
+    dims = dict(given.get("dim") or ())
+    request = Request(given.get("batch"), given.get("image_size") or (), dims, remark)
+    if not workloads and (request.batch or request.image_size or dims):
+        raise UsageError("--batch, --image-size and --dim need a WORKLOAD; --input has its sizes")
+    return [layer for workload in workloads for layer in read_workload(workload, request)]
+
+
+def _shape(options: Namespace) -> list[Layer]:
+    given = {name: v for name in SHAPE_FLAGS if (v := getattr(options, name, None)) is not None}
+    if not given:
+        return []
+    if missing := [f"--{name}" for name in ("input", "weight") if name not in given]:
+        first = next(iter(given)).replace("_", "-")
+        raise UsageError(f"--{first} states a convolution, which needs {' and '.join(missing)} too")
+    return [Layer.of("conv", **given)]
 
 
 def _selection(options: Namespace) -> Selection:

@@ -7,6 +7,7 @@ import pkgutil
 import runpy
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -15,6 +16,7 @@ import convtune
 from convtune.cli import status
 from convtune.cli.options import settings_of
 from convtune.cli.parser import UsageError
+from convtune.cli.record import start_recording
 from convtune.cli.words import counted
 from convtune.notices import say
 
@@ -25,20 +27,32 @@ def execute(options: Namespace) -> int:
         raise UsageError("run needs a script, or -m and a module (see convtune run --help)")
     if not options.module and not os.access(argv[0], os.R_OK):
         raise UsageError(f"{argv[0]}: there is no such script, or it cannot be read")
-    convtune.enable(**settings_of(options))
+    finish = _start(options, argv[0])
     # Registered before the program's own handlers, so it runs after them and after its threads.
-    atexit.register(_summarize, os.getpid())
+    atexit.register(_at_exit, os.getpid(), finish)
     sys.argv = argv
     try:
         (_run_module if options.module else _run_path)(argv[0])
     except (Exception, KeyboardInterrupt) as error:
         frames = _programs_frames(error.__traceback__)
         if frames is None and isinstance(error, ImportError):  # It never started.
-            atexit.unregister(_summarize)
+            atexit.unregister(_at_exit)
             raise UsageError(str(error)) from None
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else status.FAILED
     return status.OK
+
+
+def _start(options: Namespace, script: str) -> Callable[[], None]:
+    """Returns what to do when the program has ended."""
+    settings = settings_of(options)
+    if options.record is None:
+        convtune.enable(**settings)
+        return _summarize
+    if settings:
+        flag = next(iter(settings)).replace("_", "-")
+        raise UsageError(f"--record tunes nothing, so it takes no --{flag}")
+    return start_recording(options.record, script)
 
 
 def _run_module(name: str) -> None:
@@ -73,10 +87,14 @@ def _programs_frames(frames: TracebackType | None) -> TracebackType | None:
     return frames
 
 
-def _summarize(process: int) -> None:
+def _at_exit(process: int, finish: Callable[[], None]) -> None:
     if os.getpid() == process:  # A forked child inherits the handler.
-        stats = convtune.stats()
-        say(
-            f"{counted(stats.problems_tuned, 'problem')} tuned in {stats.tuning_seconds:.1f} s, "
-            f"{stats.cache_hits} found in the store"
-        )
+        finish()
+
+
+def _summarize() -> None:
+    stats = convtune.stats()
+    say(
+        f"{counted(stats.problems_tuned, 'problem')} tuned in {stats.tuning_seconds:.1f} s, "
+        f"{stats.cache_hits} found in the store"
+    )

@@ -1,41 +1,141 @@
 """Finds a workload by name or path, and hands it to the reader of its format."""
 
+import io
+import os
+import re
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import IO
 
-from convtune.errors import InvalidWorkload
+from convtune.errors import InvalidWorkload, summary
+from convtune.formats.benchdnn.reader import is_benchdnn, read_benchdnn
 from convtune.formats.builtin import builtin_layers, builtin_names
 from convtune.formats.csv_reader import read_csv
 from convtune.formats.layer import Layer
+from convtune.formats.miopen import is_miopen, read_miopen
+from convtune.formats.models import zoo
+from convtune.formats.models.exported import is_zip, read_exported
+from convtune.formats.request import Request
 from convtune.formats.text import decode
+from convtune.formats.xla.hlo import is_hlo, read_hlo
+from convtune.formats.xla.stablehlo import is_stablehlo, read_stablehlo
+
+_Reader = Callable[[str, str, Request], list[Layer]]
 
 _MOST_BYTES = 64 << 20
+_MOST_MODEL_BYTES = 2 << 30  # Protobuf's own limit.
+_TEXT_FORMATS = (
+    (is_miopen, read_miopen),
+    (is_stablehlo, read_stablehlo),
+    (is_hlo, read_hlo),
+    (is_benchdnn, read_benchdnn),
+)
+# Protobuf has no magic number, but a model starts with ir_version and then another of its fields.
+_ONNX = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
+_HEAD_BYTES = 4
+_PLAIN = Request()
 
 
-def read_workload(workload: str | Path) -> list[Layer]:
-    """A built-in name, a file's path, or - for standard input. A name outranks a file."""
+def read_workload(workload: str | Path, request: Request = _PLAIN) -> list[Layer]:
+    """A built-in name, - for standard input, a path, a model's name, or a line of a text format.
+
+    That is their order of rank, except that timm:NAME and torchvision:NAME are always models.
+    """
     if workload == "-":
-        return parse_workload(sys.stdin.buffer.read(_MOST_BYTES + 1), "stdin")
-    if isinstance(workload, str) and (layers := builtin_layers(workload.lower())):
-        return layers
-    return parse_workload(_read_file(workload), str(workload))
-
-
-def parse_workload(data: bytes, source: str) -> list[Layer]:
-    """Formats are told apart here, by content. `source` names the data in messages."""
-    if len(data) > _MOST_BYTES:
-        raise InvalidWorkload(f"{source}: a workload can have at most {_MOST_BYTES >> 20} MiB")
-    return read_csv(decode(data, source), source)
-
-
-def _read_file(path: str | Path) -> bytes:
+        return _read_stream(sys.stdin.buffer, "stdin", request)
+    if isinstance(workload, str):
+        if layers := builtin_layers(workload.lower()):
+            return _resized(layers, workload, request)
+        if zoo.names_a_package(workload):
+            return zoo.read_model(workload, request)
+        if not os.path.lexists(workload) and (layers := _without_file(workload, request)):
+            return layers
     try:
-        with Path(path).open("rb") as file:
-            return file.read(_MOST_BYTES + 1)
+        with Path(workload).open("rb") as file:
+            return _read_stream(file, str(workload), request)
     except FileNotFoundError:
         raise InvalidWorkload(
-            f"{path}: there is no such file or built-in workload; "
-            f"the built-in ones are {', '.join(builtin_names())}"
+            f"{workload}: there is no such file or built-in workload; the built-in ones are "
+            f"{', '.join(builtin_names())}. Other models are timm:NAME and torchvision:NAME"
         ) from None
     except OSError as error:
-        raise InvalidWorkload(f"{path}: cannot be read: {error.strerror}") from None
+        raise InvalidWorkload(f"{workload}: cannot be read: {error.strerror}") from None
+
+
+def parse_workload(data: bytes, source: str, request: Request = _PLAIN) -> list[Layer]:
+    """`source` names the data in messages."""
+    return _read_stream(io.BytesIO(data), source, request)
+
+
+def _without_file(workload: str, request: Request) -> list[Layer]:
+    if re.fullmatch(r"[\w-]+(\.\w+)?", workload) and (package := zoo.package_with(workload)):
+        return zoo.read_model(f"{package}:{workload}", request)
+    if read := _reader_of(workload):
+        return _resized(read(workload, "argument", request), "argument", request)
+    return []
+
+
+def _read_stream(file: IO[bytes], source: str, request: Request) -> list[Layer]:
+    """Formats are told apart here, by content."""
+    head = file.read(_HEAD_BYTES)
+    if is_zip(head):
+        # Of a file, only the graph is read, however large the weights are.
+        whole = (
+            file if file.seekable() else io.BytesIO(_rest(head, file, source, _MOST_MODEL_BYTES))
+        )
+        return read_exported(whole, source, request)
+    if _ONNX.match(head):
+        return _read_onnx(_rest(head, file, source, _MOST_MODEL_BYTES), source, request)
+    return _resized(
+        _read_text(_rest(head, file, source, _MOST_BYTES), source, request), source, request
+    )
+
+
+def _rest(head: bytes, file: IO[bytes], source: str, most: int) -> bytes:
+    parts, size = [head], len(head)
+    while size <= most and (part := file.read(1 << 24)):
+        parts.append(part)
+        size += len(part)
+    if size > most:
+        raise InvalidWorkload(f"{source}: a workload can have at most {most >> 20} MiB")
+    return b"".join(parts)
+
+
+def _read_text(data: bytes, source: str, request: Request) -> list[Layer]:
+    try:
+        text = decode(data, source)
+    except InvalidWorkload:
+        if b"__cudnn$conv" not in data:
+            raise
+        text = data.decode("latin-1")  # A binary autotune dump holds its HLO as text.
+    # CSV comes first, as its cells may quote any of the others.
+    try:
+        return read_csv(text, source)
+    except InvalidWorkload:
+        if (read := _reader_of(text)) is None:
+            raise
+    return read(text, source, request)
+
+
+def _reader_of(text: str) -> _Reader | None:
+    return next((read for fits, read in _TEXT_FORMATS if fits(text)), None)
+
+
+def _read_onnx(data: bytes, source: str, request: Request) -> list[Layer]:
+    try:
+        from convtune.formats.models.onnx_model import read_onnx
+    except ImportError as error:
+        raise InvalidWorkload(
+            f"{source}: ONNX models need onnx: pip install 'convtune[onnx]' ({summary(error)})"
+        ) from None
+    return read_onnx(data, source, request)
+
+
+def _resized(layers: list[Layer], source: str, request: Request) -> list[Layer]:
+    """A list of layers can change its batch, but does not say how their sizes follow an image's."""
+    request.bind([], source)
+    if request.batch is None:
+        return layers
+    return [replace(layer, input=(request.batch, *layer.input[1:])) for layer in layers]

@@ -1,0 +1,1 @@
+"""oneDNN's benchdnn: descriptors, and the batch files that hold them."""

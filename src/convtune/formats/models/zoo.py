@@ -1,0 +1,102 @@
+"""Builds a model of timm or torchvision by name, with no weights, and lists its convolutions."""
+
+import importlib
+import importlib.util
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from convtune.errors import InvalidWorkload, summary
+from convtune.formats.findings import Findings
+from convtune.formats.layer import Layer
+from convtune.formats.models.tracing import trace
+from convtune.formats.request import Request
+
+_INSTALL = {"timm": "pip install 'convtune[timm]'", "torchvision": "pip install torchvision"}
+_DEFAULT_BATCH = 32
+_VIDEO_FRAMES = 16
+
+
+class _Recipe(NamedTuple):
+    build: Callable[[], torch.nn.Module]
+    input: tuple[int, ...]  # Without the batch.
+
+
+def names_a_package(workload: str) -> bool:
+    return workload.startswith(tuple(f"{package}:" for package in _INSTALL))
+
+
+def package_with(model: str) -> str | None:
+    """The first installed package that has a model of this name."""
+    for package in _INSTALL:
+        if importlib.util.find_spec(package) and _has(_imported(package), model):
+            return package
+    return None
+
+
+def read_model(workload: str, request: Request) -> list[Layer]:
+    """`workload` is timm:NAME or torchvision:NAME."""
+    package, _, name = workload.partition(":")
+    module = _imported(package)
+    if not _has(module, name):
+        lister = "timm" if package == "timm" else "torchvision.models"
+        raise InvalidWorkload(f"{workload}: there is no such model; see {lister}.list_models()")
+    recipe = _timm if package == "timm" else _torchvision
+    # Some models read a tensor's values while they are built or run, which meta tensors lack.
+    for built_on, run_on in (("meta", "meta"), ("cpu", "meta"), ("cpu", "cpu")):
+        findings = Findings(workload, request)
+        try:
+            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+                build, shape = recipe(module, name, request)
+                with torch.device(built_on):
+                    model = build()
+                batch = request.batch or _DEFAULT_BATCH
+                trace(model.to(run_on).eval(), torch.zeros(batch, *shape, device=run_on), findings)
+        except InvalidWorkload:
+            raise
+        except Exception as error:  # The model's own code can raise anything.
+            cause = summary(error)
+        else:
+            return findings.layers()
+    raise InvalidWorkload(f"{workload}: the model does not run on this input: {cause}")
+
+
+def _imported(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except (ImportError, RuntimeError, OSError) as error:  # A build for another PyTorch.
+        raise InvalidWorkload(
+            f"{package} models need {package}: {_INSTALL[package]} ({summary(error)})"
+        ) from None
+
+
+def _has(module: Any, name: str) -> bool:
+    if module.__name__ == "timm":  # A name such as hf-hub:x would start a download.
+        return ":" not in name and bool(module.is_model(name))
+    return name in module.models.list_models()
+
+
+def _timm(timm: Any, name: str, request: Request) -> _Recipe:
+    config = timm.get_pretrained_cfg(name)
+    channels, *image = config.input_size if config else (3, 224, 224)
+    options = {}
+    if request.image_size:
+        image = request.image(2, name)
+        if config and config.fixed_input_size:
+            options["img_size"] = image[0] if image[0] == image[1] else image
+    return _Recipe(lambda: timm.create_model(name, pretrained=False, **options), (channels, *image))
+
+
+def _torchvision(torchvision: Any, name: str, request: Request) -> _Recipe:
+    builder = torchvision.models.get_model_builder(name)
+    # Detection and segmentation models would download their backbone's weights.
+    options = {key: None for key in inspect.signature(builder).parameters if "weights" in key}
+    weights = getattr(torchvision.models.get_model_weights(name), "DEFAULT", None)
+    crop = getattr(weights.transforms(), "crop_size", None) if weights else None
+    image = (crop[0], crop[-1]) if crop else (224, 224)
+    usual = (_VIDEO_FRAMES, *image) if ".video." in builder.__module__ else image
+    sizes = request.image(len(usual), name) if request.image_size else usual
+    return _Recipe(lambda: builder(**options), (3, *sizes))

@@ -1,0 +1,1 @@
+"""What XLA and JAX print: HLO, StableHLO and autotune dumps."""

@@ -1,0 +1,101 @@
+"""Reads StableHLO's convolutions, in the short form that JAX prints and in the generic one."""
+
+import re
+from typing import Any
+
+from convtune.errors import Unsupported
+from convtune.formats.findings import Findings, held_dtype
+from convtune.formats.layer import Layer
+from convtune.formats.request import Request
+from convtune.formats.xla.general import layer_of
+from convtune.rewriter import DimensionNumbers, GeneralConvolution
+from convtune.rewriter.hlo.names import DTYPES, common_dtype
+
+_OPERATION = re.compile(
+    r'(?:(?P<name>%[\w.]++)\s*+=\s*+)?"?(?:stablehlo|mhlo)\.(?P<kind>convolution|dynamic_conv|reverse)\b'
+)
+_TENSOR = r"tensor<((?:[0-9?]{1,18}x)*+)((?:[^<>]|<[^<>]*+>)++)>"
+_SIGNATURE = re.compile(rf":\s*\(\s*{_TENSOR}\s*,\s*{_TENSOR}\s*\)\s*->\s*{_TENSOR}")
+_LABELS = re.compile(r"\[([\w,\s]*+)\]\s*x\s*\[([\w,\s]*+)\]\s*->\s*\[([\w,\s]*+)\]")
+_NEXT = re.compile(r"\n\s*+%[\w.:]++\s*+=|func\.func|\Z")
+# GeneralConvolution's name for each, then the short form's and the generic form's.
+_WINDOW = {
+    "strides": "stride|window_strides",
+    "padding": "pad|padding",
+    "lhs_dilation": "lhs_dilate|lhs_dilation",
+    "rhs_dilation": "rhs_dilate|rhs_dilation",
+    "reversal": "reverse|window_reversal",
+}
+_VALUE = r"\s*=\s*(?:array<\w+:?([^<>]*)>|dense<([^<>]*)>|(\[(?:[^\[\]]|\[[^\[\]]*\])*+\]))"
+
+
+def is_stablehlo(text: str) -> bool:
+    return re.search(r'=\s*"?(?:stablehlo|mhlo)\.\w|stablehlo\.convolution', text) is not None
+
+
+def read_stablehlo(text: str, source: str, request: Request) -> list[Layer]:
+    findings = Findings(source, request)
+    text = re.sub(r"(?m)^[ \t]*//.*", "", text)
+    reversed_axes: dict[str, list[int]] = {}
+    line, seen_to = 1, 0
+    for operation in _OPERATION.finditer(text):
+        if text.find("func.func", seen_to, operation.start()) >= 0:
+            reversed_axes.clear()  # Each function numbers its values anew.
+        line, seen_to = line + text.count("\n", seen_to, operation.start()), operation.start()
+        body = text[operation.end() : next(_NEXT.finditer(text, operation.end())).start()]
+        with findings.at(f"line {line}"):
+            if operation["kind"] == "reverse":
+                reversed_axes[operation["name"]] = _numbers(body, "dims|dimensions")
+            elif operation["kind"] == "dynamic_conv":
+                raise Unsupported("its padding is dynamic")
+            else:
+                findings.add(layer_of("", _convolution(body, reversed_axes)))
+    return findings.layers()
+
+
+def _convolution(body: str, reversed_axes: dict[str, list[int]]) -> GeneralConvolution:
+    signature, labels = _SIGNATURE.search(body), _LABELS.search(body)
+    if not signature or not labels:
+        raise ValueError(
+            "a convolution needs its axes, such as [b, 0, f]x[0, i, o]->[b, 0, f], and its types, "
+            "such as : (tensor<1x8x2xf32>, tensor<3x2x4xf32>) -> tensor<1x6x4xf32>"
+        )
+    shapes, elements = signature.groups()[::2], signature.groups()[1::2]
+    if any("?" in shape for shape in shapes):
+        raise Unsupported("its shapes are dynamic")
+    dtype = common_dtype([held_dtype(DTYPES.get(element, element)) for element in elements])
+    lhs, rhs, out = (tuple(map(int, shape.split("x")[:-1])) for shape in shapes)
+    dimensions = DimensionNumbers.from_labels(
+        "{}_{}->{}".format(*(re.sub(r"[,\s]", "", each) for each in labels.groups()))
+    )
+    fields: dict[str, Any] = {}
+    for name, keys in _WINDOW.items():
+        if len(values := _numbers(body, keys)) == 1:  # dense<1> stands for every entry.
+            fields[name] = values[0]
+        elif values and name == "padding":
+            fields[name] = [values[at : at + 2] for at in range(0, len(values), 2)]
+        elif values:
+            fields[name] = values
+    for name in ("feature_group_count", "batch_group_count"):
+        if count := re.search(rf"\b{name}\s*=\s*(-?[0-9]{{1,18}})\b", body):
+            fields[name] = int(count[1])
+    operands = re.findall(r"%[\w.#]+", body)
+    flipped = reversed_axes.get(operands[1], []) if len(operands) > 1 else []
+    fields["rhs_reversed"] = [axis in flipped for axis in dimensions.rhs[2:]]
+    conv = GeneralConvolution(lhs, rhs, dimensions, dtype=dtype, **fields)
+    if conv.out_shape != out:
+        raise ValueError(
+            "the result's shape must follow from the operands and the window: "
+            f"they give {conv.out_shape}, but it is declared as {out}"
+        )
+    return conv
+
+
+def _numbers(body: str, keys: str) -> list[int]:
+    if not (value := re.search(rf"\b({keys}){_VALUE}", body)):
+        return []
+    text = (value[2] or value[3] or value[4] or "").replace("true", "1").replace("false", "0")
+    words = re.findall(r"[^\s,\[\]]+", text)
+    if not all(re.fullmatch("-?[0-9]{1,18}", word) for word in words):
+        raise ValueError(f"{value[1]} must hold whole numbers, got {text[:40]!r}")
+    return list(map(int, words))
