@@ -282,8 +282,8 @@ def test_processes_append_at_once(log):
 import sys
 from pathlib import Path
 from unittest import mock
-for name in ("decision", "hardware", "store.key"):
-    sys.modules[f"convtune.{name}"] = mock.Mock()
+for name in ("decision", "hardware", "log.failed", "store.key"):
+    sys.modules[f"convtune.{name}"] = mock.MagicMock()
 from convtune.log.writer import append
 print(flush=True)
 sys.stdin.read()

@@ -63,6 +63,7 @@ def _result(result: Any, trial: Any) -> LogResult:
         failure=failure,
         failure_kind=trial.failure_kind or None,
         reference_id=None if reference is None else reference.algorithm,
+        inner=trial.inner or None,
     )
 
 

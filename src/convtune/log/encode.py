@@ -7,12 +7,15 @@ from typing import Any
 
 from convtune.decision import Decision, Trial
 from convtune.log import ids, schema
+from convtune.log.failed import FailedSearch
 from convtune.problem import Problem
 from convtune.store.key import Key
 
 
-def encode(key: Key, decision: Decision, capability: tuple[int, int], time: datetime) -> bytes:
-    messages, lean = schema.messages(), decision.best_no_workspace
+def encode(
+    key: Key, decision: Decision | FailedSearch, capability: tuple[int, int], time: datetime
+) -> bytes:
+    messages, best, lean = schema.messages(), decision.best, decision.best_no_workspace
     tuning = messages.Tuning(
         format=schema.FORMAT,
         problem_json=_json(key.problem),
@@ -21,7 +24,7 @@ def encode(key: Key, decision: Decision, capability: tuple[int, int], time: date
         effort=decision.effort,
         tuning_seconds=decision.tuning_seconds,
         trials=[_details(trial) for trial in decision.trials],
-        best=decision.trials.index(decision.best),
+        best=None if best is None else decision.trials.index(best),
         best_no_workspace=None if lean is None else decision.trials.index(lean),
     )
     tuning.time.FromDatetime(time)
@@ -58,6 +61,7 @@ def _details(trial: Trial) -> dict[str, Any]:
         "workspace_bytes": trial.workspace_bytes,
         "error": trial.error,
         "failure_kind": "" if trial.failure is None else trial.failure.kind,
+        "inner": _utf8(trial.inner or ""),
     }
 
 

@@ -10,20 +10,23 @@ from convtune.log.values import InvalidLog, LogRecord
 
 
 def read_log(path: str | os.PathLike[str]) -> tuple[LogRecord, ...]:
-    """The tunings in an autotuning log, in the order written.
+    """The tunings in a log of convtune, TensorFlow or XLA, in the order written.
 
     What is damaged, or in a later format, is skipped with one warning. Raises InvalidLog for a
     file that is not a log, and OSError for one that cannot be opened.
     """
-    from convtune.log.decode import decode  # Only those who read a log load protobuf.
+    from convtune.log import foreign  # Only those who read a log load protobuf.
+    from convtune.log.decode import decode
 
     data = Path(os.path.expanduser(path)).read_bytes()  # noqa: PTH111  As the setting does.
     payloads, lost_bytes = framing.unframe(data)
     if not payloads and not framing.starts_like_a_log(data):
-        raise InvalidLog(
-            f"{path} is not a convtune autotuning log: it holds no record, "
-            f"and starts with {data[:16]!r}"
-        )
+        try:
+            return foreign.read(data)
+        except InvalidLog as reason:
+            raise InvalidLog(
+                f"{path} is not a convtune autotuning log, nor TensorFlow's or XLA's: {reason}"
+            ) from None
     records, reasons = [], []
     for payload in payloads:
         try:

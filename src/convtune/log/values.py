@@ -55,6 +55,7 @@ class LogResult:
     failure: str | None
     failure_kind: str | None
     reference_id: int | None
+    inner: str | None = None
 
     @property
     def ok(self) -> bool:
@@ -63,9 +64,13 @@ class LogResult:
 
 @dataclass(frozen=True, slots=True)
 class LogRecord:
-    """One tuning. `convtune.Problem(**record.problem)` rebuilds its problem."""
+    """One tuning. `convtune.Problem(**record.problem)` rebuilds its problem.
 
-    time: datetime
+    If `schema` is "tensorflow" or "xla", another program wrote it: it has an `instruction` in
+    place of a problem, and no time, limits or effort.
+    """
+
+    time: datetime | None
     problem: Fields
     environment: Fields
     limits: Fields
@@ -76,3 +81,5 @@ class LogRecord:
     best: LogResult | None
     best_no_workspace: LogResult | None
     results: tuple[LogResult, ...]
+    schema: str = "convtune"
+    instruction: str | None = None

@@ -9,11 +9,12 @@ from convtune.decision import Decision
 from convtune.errors import summary
 from convtune.hardware import hardware_of
 from convtune.log import framing
+from convtune.log.failed import FailedSearch
 from convtune.log.values import InvalidLog
 from convtune.store.key import Key
 
 
-def log_tuning(path: Path, key: Key, decision: Decision) -> None:
+def log_tuning(path: Path, key: Key, decision: Decision | FailedSearch) -> None:
     try:
         from convtune.log.encode import encode  # Only those who keep a log load protobuf.
 
