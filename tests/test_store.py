@@ -167,7 +167,7 @@ def test_a_decision_serves_its_own_effort_and_lower_ones():
 def test_other_limits_versions_and_candidates_get_their_own_decision(monkeypatch):
     assert tunes(workspace_limit=0)
     assert tunes(deterministic=True)
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, pytest.warns(ConvtuneWarning, match=r"\(now 99\)"):
         patch.setattr(keys, "__version__", "99")
         assert tunes()
     with monkeypatch.context() as patch:

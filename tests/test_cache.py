@@ -1,0 +1,426 @@
+"""convtune cache, and what the runtime makes of pins and denials. Times here are made up."""
+
+import copy
+import json
+import os
+
+import pytest
+import torch
+from support import favouring, run_python
+
+import convtune
+from convtune import ConvtuneWarning, Decision, Problem, Trial
+from convtune.backends import registry
+from convtune.backends.base import Limits, TensorPlan
+from convtune.cli import main
+from convtune.decision import Failure
+from convtune.runtime import decisions
+from convtune.store import listing, untrusted
+from convtune.store.folder import Store
+from convtune.store.key import Key
+from convtune.store.rules import Rule
+from convtune.store.verdicts import Entry, Verdict, Verdicts
+
+PROBLEM = Problem((2, 4, 9), (4, 4, 3), device="cpu")
+OTHER = PROBLEM.replace(input=(2, 4, 11))
+INNER = PROBLEM.replace(layout="channels_last")
+TRIALS = (
+    Trial("im2col", seconds=1e-6),
+    Trial("direct", seconds=2e-6),
+    Trial("pytorch", seconds=3e-6),
+    Trial("fft", failure=Failure("wrong result: NaN", "wrong")),
+)
+GPU = {"device": "Some GPU", "processors": 132, "cuda": "13.0", "cudnn": 91900}
+
+pytestmark = pytest.mark.filterwarnings("error::convtune.ConvtuneWarning")
+
+
+def put(store, problem=PROBLEM, trials=TRIALS, effort="normal", limits=None, **environment):
+    key = Key.of(problem.replace(device="cpu"), limits or Limits(), registry.all_algorithms())
+    key = Key(key.environment | environment, key.limits, problem.to_json())
+    Store(store).save(key, Decision(problem, trials[0], trials[0], trials, effort, 0.5))
+    return Store(store).folder / key.path
+
+
+def put_form(store):
+    """channels_last around im2col wins, and direct comes second."""
+    with favouring("channels_last", "im2col"):
+        inner = convtune.tune(PROBLEM).best.inner
+    assert inner == "im2col"
+    form = Trial("channels_last", seconds=1e-7, inner=inner)
+    (entry,) = [entry for entry in listing.entries(store) if entry.inner]
+    decisions.forget()
+    return put(store, trials=(form, *TRIALS[1:])), entry.path
+
+
+def put_verdict(store):
+    own = Key.of(PROBLEM, Limits(), registry.BUILT_IN)
+    jax = {"jax": "0.10.2", "xla": "--xla_dump_to=/tmp/dump"}
+    key = Key(own.environment | jax, own.limits, {"readings": [str(PROBLEM)]})
+    Verdicts(store).save(key, Verdict("normal", 2e-6, (Entry(str(PROBLEM), "im2col", 1e-6),), 0))
+
+
+def winner(problem=PROBLEM):
+    """Of a new process that may not tune."""
+    decisions.forget()
+    return decisions.decide(problem, decisions.Settings.of(mode="strict")).best.chain
+
+
+def files(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.fixture
+def cache(capsys):
+    """Returns the JSON, or with `code` the standard output and error."""
+
+    def run(*arguments, code=None):
+        got = main(["cache", *map(str, arguments), *(["--json"] if code is None else [])])
+        out, err = capsys.readouterr()
+        assert got == (code or 0), err
+        assert code != 2 or (not out and len(err.splitlines()) == 1)
+        return json.loads(out) if code is None else out + err
+
+    return run
+
+
+def test_list_tells_current_stale_foreign_inner_and_damaged_apart(store, cache):
+    put(store)
+    put(store, torch="1.0")
+    put(store, PROBLEM.replace(device="cuda", tf32=True), **GPU)
+    put(store, INNER, limits=Limits(nesting=1))
+    put(store, OTHER).write_text("{")
+    put_verdict(store)
+
+    listed = cache("list")
+    states = [(e["kind"], e["other_device"], (e["stale"] or "")[:19]) for e in listed["entries"]]
+    assert sorted(states) == [
+        ("decision", False, ""),
+        ("decision", False, "made with torch 1.0"),
+        ("decision", True, "made on another dev"),
+        ("verdict", False, ""),
+    ]
+    assert len(listed["unreadable"]) == 1
+    text = cache("list", "--inner", code=0)
+    assert "3 decisions, 1 inner problem, 1 verdict" in text
+    assert text.count("cannot be read") == 1
+
+
+def test_a_stale_decision_warns_once_and_stays(store):
+    paths = [put(store, problem, torch="1.0") for problem in (PROBLEM, OTHER)]
+    with favouring("im2col"), pytest.warns(ConvtuneWarning, match="torch 1.0") as caught:
+        assert all(convtune.tune(problem).best.ok for problem in (PROBLEM, OTHER))
+    assert len(caught) == 1
+    assert all(path.exists() for path in paths)
+
+
+def test_an_export_rebuilds_the_store_without_its_kernels(store, cache, tmp_path):
+    put_form(store)
+    put(store, PROBLEM.replace(device="cuda"), **GPU)
+    put_verdict(store)
+    cache("deny", "fft")
+    wanted = files(store)
+    (store / "kernels").mkdir()
+    (store / "kernels" / f"{'a' * 32}.bin").write_bytes(b"machine code")
+    export, new = tmp_path / "all.json", tmp_path / "new"
+
+    cache("export", export)
+    assert cache("import", export, "--cache-dir", new, "--dry-run")["counts"] == {"added": 5}
+    assert not new.exists()
+    assert cache("import", export, export, "--cache-dir", new)["counts"] == {"added": 5, "same": 5}
+    assert files(new) == wanted
+    assert cache("export", export, "--this-machine")["decisions"] == 2
+
+
+def test_export_leaves_another_file_alone(cache, tmp_path):
+    (script := tmp_path / "train.py").write_text("import torch")
+    assert "is not an export" in cache("export", script, code=2)
+    assert script.read_text() == "import torch"
+
+
+@pytest.mark.parametrize(
+    ("effort", "flags", "wins"),
+    [
+        ("quick", [], "im2col"),
+        ("normal", [], "im2col"),
+        ("thorough", [], "direct"),
+        ("quick", ["--overwrite"], "direct"),
+    ],
+)
+def test_higher_effort_wins_and_the_store_wins_a_tie(store, cache, tmp_path, effort, flags, wins):
+    put(store)
+    put(tmp_path / "theirs", trials=TRIALS[1:], effort=effort)
+    cache("export", tmp_path / "x.json", "--cache-dir", tmp_path / "theirs")
+
+    text = cache("import", tmp_path / "x.json", *flags, code=0)
+    assert text.startswith("kept decision" if wins == "im2col" else "replaced decision")
+    assert winner() == wins
+
+
+def test_an_imported_form_finds_its_chain_in_the_stores_own_inner_decision(store, cache, tmp_path):
+    outer, inner = put_form(store)
+    cache("export", tmp_path / "x.json")
+    outer.unlink()
+    inner.write_text(inner.read_text().replace("im2col", "direct"))
+
+    assert cache("import", tmp_path / "x.json")["counts"] == {"extended": 1, "added": 1}
+    assert winner() == "channels_last, then im2col"
+
+
+def test_the_stores_own_pin_wins(store, cache, tmp_path):
+    path = put(store)
+    cache("pin", path.stem, "pytorch")
+    cache("export", tmp_path / "x.json")
+    cache("pin", path.stem, "direct")
+
+    assert "the store pins direct" in cache("import", tmp_path / "x.json", code=0)
+    assert winner() == "direct"
+
+
+def setting(*place, to):
+    def edit(data):
+        part = data = copy.deepcopy(data)
+        for step in place[:-1]:
+            part = part[step]
+        part[place[-1]] = to
+        return json.dumps(data)
+
+    return edit
+
+
+FIRST, TRIAL = ("decisions", 0), ("decisions", 0, "trials", 0)
+HOSTILE = {
+    "must be of type int": setting(*TRIAL, "config", to={"rows": "1; exit(0)"}),
+    "a parameter's name": setting(*TRIAL, "config", to={"x\n#include <y>": 1}),
+    "an algorithm must": setting(*TRIAL, "algorithm", to="__import__('os')"),
+    "a link of a chain": setting(*TRIAL, "inner", to="a(x=1), then b;"),
+    "must fit 64 bits": setting(*TRIAL, "config", to={"rows": 10**30}),
+    "must be finite": setting(*TRIAL, "error", to=float("nan")),
+    "and no path": setting(*FIRST, "environment", "device", to="../../outside"),
+    "algorithms must": setting(*FIRST, "environment", "algorithms", to="/outside"),
+    "a key's field": setting(*FIRST, "limits", "../x", to=1),
+    "a registered algorithm": setting(*FIRST, "limits", "registered", to={"../x": "1"}),
+    "not a convolution": setting(*FIRST, "problem", "path", to="../x"),
+    "dtype must be": setting(*FIRST, "problem", "dtype", to="../x"),
+    "not one that passed": setting(*FIRST, "best", to=3),
+    "at most 10000 char": setting(*FIRST, "effort", to="x" * 20000),
+    "rules[0]": setting("rules", to=[{"format": 1, "kind": "pin", "algorithm": "direct"}]),
+    "its format is 2": setting("convtune_export", to=2),
+    "holds only": setting("kernels", to=["AAAA"]),
+    "nests at most": setting(*FIRST, "extra", to=json.loads("[" * 50 + "]" * 50)),
+    "nests deeper": lambda _: "[" * 40_000,
+    "at most 50000 bytes": lambda data: json.dumps(data) + " " * 50_000,
+    "appears twice": lambda data: json.dumps(data).replace('"best":', '"best": 1, "best":'),
+    "it is not JSON": lambda data: json.dumps(data)[:-9],
+    "did not write it": lambda _: "[]",
+}
+
+
+@pytest.mark.parametrize("reason", HOSTILE)
+def test_a_hostile_import_is_refused_with_nothing_written(cache, tmp_path, monkeypatch, reason):
+    monkeypatch.setattr(untrusted, "MOST_BYTES", 50_000)
+    put(tmp_path / "theirs")
+    good, bad = tmp_path / "good.json", tmp_path / "bad.json"
+    cache("export", good, "--cache-dir", tmp_path / "theirs")
+    bad.write_text(HOSTILE[reason](json.loads(good.read_text())))
+    before = files(tmp_path)
+
+    assert reason in cache("import", good, bad, code=2)
+    assert files(tmp_path) == before
+
+
+def test_a_pin_holds_until_it_is_lifted_and_changes_no_decision(store, cache):
+    path, _ = put(store), put(store, OTHER)
+    before = path.read_bytes()
+
+    assert cache("pin", path.stem[:6], "default")["changes"][0]["after"] == "pytorch"
+    assert (winner(), winner(OTHER)) == ("pytorch", "im2col")
+    assert "pin pytorch" in cache("list", code=0)
+    cache("pin", path.stem, "--remove")
+    assert winner() == "im2col"
+    assert path.read_bytes() == before
+
+
+def test_a_pin_outlasts_a_retuning_and_warns_if_it_cannot_hold(store, cache):
+    cache("pin", (path := put(store)).stem, "direct")
+    path.unlink()
+    with favouring("im2col"), pytest.warns(ConvtuneWarning, match="ignoring the pin of direct"):
+        assert convtune.tune(PROBLEM).best.algorithm == "im2col"
+    cache("pin", cache("list")["rules"][0]["id"], "--remove")
+    assert cache("list")["rules"] == []
+
+
+def test_a_denial_falls_to_the_next_checked_trial(store, cache):
+    path, _ = put(store), put(store, OTHER)
+
+    cache("deny", "im2col")
+    cache("deny", "direct", path.stem)
+    assert (winner(), winner(OTHER)) == ("pytorch", "direct")
+    assert "direct is denied" in cache("pin", path.stem, "direct", code=2)
+    cache("deny", "im2col", "--remove")
+    assert winner() == "im2col"
+
+
+@pytest.mark.parametrize("scope", ["all", "outer", "inner"])
+def test_a_denial_reaches_inside_a_form(store, cache, scope):
+    outer, inner = put_form(store)
+    assert winner() == "channels_last, then im2col"
+    cache("deny", "im2col", *{"all": [], "outer": [outer.stem], "inner": [inner.stem]}[scope])
+    assert winner() == "direct"
+
+
+def test_a_denied_algorithm_is_never_run(store):
+    calls = []
+    convtune.register("mine")(lambda *operands: calls.append(operands))
+    Rule("deny", "mine").save(store)
+    decisions.forget()
+
+    trials = convtune.tune(PROBLEM, effort="quick").trials
+    assert [t.failure for t in trials if t.algorithm == "mine"] == ["not tried: it was denied"]
+    assert not calls
+
+
+def test_with_everything_denied_pytorch_runs_and_says_so(store):
+    Rule("deny", "pytorch").save(store)
+    x, w = torch.randn(PROBLEM.input), torch.randn(PROBLEM.weight)
+    with favouring("pytorch"), pytest.warns(ConvtuneWarning, match="that worked .* is denied"):
+        torch.testing.assert_close(convtune.conv(x, w), torch.conv1d(x, w))
+
+
+def test_a_damaged_rule_warns_and_the_others_hold(store):
+    put(store)
+    for name in ("im2col", "direct"):
+        Rule("deny", name).save(store)
+    Rule("deny", "direct").path(store).write_text("{")
+    with pytest.warns(ConvtuneWarning, match="ignoring the pin or denial"):
+        assert winner() == "direct"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "ACTION"),
+        (["pin", "zz", "direct"], "no decision has the id"),
+        (["pin", "ID", "fft"], "wrong result"),
+        (["pin", "ID", "--remove"], "nothing is pinned"),
+        (["deny", "nonesuch"], "there is no algorithm"),
+        (["deny", "fft", "--remove"], "fft is not denied"),
+        (["verify", "zz"], "no decision has the id"),
+        (["prune", "--max-size", "big"], "--max-size must be"),
+        (["import", "absent.json"], "No such file"),
+    ],
+)
+def test_bad_input_is_one_message(store, cache, arguments, message):
+    path, before = put(store), files(store)
+    assert message in cache(*[path.stem if a == "ID" else a for a in arguments], code=2)
+    assert files(store) == before
+
+
+def test_verify_catches_a_winner_that_has_gone_wrong(store, cache, monkeypatch):
+    outer, _ = put_form(store)
+    sound = put(store, OTHER, trials=TRIALS[1:])
+    put(store, PROBLEM.replace(device="cuda"), **GPU)
+    assert cache("verify")["counts"] == {"passed": 2, "skipped": 1}
+
+    def broken(problem, *_):
+        return TensorPlan(problem, lambda a, b, out: out.zero_())
+
+    monkeypatch.setattr(registry.named("im2col"), "prepare", broken)
+    assert "then im2col: wrong result" in cache("verify", code=1)
+    assert outer.exists()
+    assert f"removed {outer.stem[:10]}" in cache("verify", "--remove", code=1)
+    assert (outer.exists(), sound.exists()) == (False, True)
+
+
+def test_prune_removes_only_what_is_stale_damaged_or_abandoned(store, cache):
+    current, foreign = put(store), put(store, PROBLEM.replace(device="cuda"), **GPU)
+    stale, damaged = put(store, torch="1.0"), put(store, OTHER)
+    old, young = (current.with_name(f".{current.name}.{c * 32}.draft") for c in "ab")
+    later = store / "decisions" / "v2" / current.parent.name / current.name
+    later.parent.mkdir(parents=True)
+    for path in (damaged, old, young, later, current.with_name("notes.json")):
+        path.write_text('{"format": 2}')
+    os.utime(old, (0, 0))
+    before = files(store)
+
+    planned = cache("prune", "--dry-run")["removed"]
+    assert files(store) == before
+    assert cache("prune")["removed"] == planned
+    assert {store / path for path in before.keys() - files(store)} == {stale, damaged, old}
+    assert [each["path"] for each in cache("prune", "--other-devices")["removed"]] == [str(foreign)]
+
+
+def test_a_bound_removes_the_oldest_but_not_the_inside_of_a_newer_form(store, cache):
+    (outer, inner), middle = put_form(store), put(store, OTHER)
+    for seconds, path in enumerate((inner, middle, outer)):
+        os.utime(path, (seconds, seconds))
+
+    cache("prune", "--max-size", outer.stat().st_size + inner.stat().st_size)
+    assert [path.exists() for path in (inner, middle, outer)] == [True, False, True]
+
+
+def test_clear_removes_only_what_convtune_wrote(store, cache):
+    path = put(store)
+    put_verdict(store)
+    cache("deny", "fft")
+    (store / "kernels").mkdir()
+    theirs = {store / "model.so", store / "kernels" / "my.bin", path.with_name("notes.json")}
+    for each in (*theirs, store / "kernels" / f"{'a' * 32}.bin", store / f"launcher-{'a' * 16}.so"):
+        each.write_text("x")
+
+    assert "would remove 4 files" in cache("clear", "--dry-run", code=0)
+    assert "removed 4 files" in cache("clear", code=0)
+    assert "removed 1 file" in cache("clear", "--rules", code=0)
+    assert {store / name for name in files(store)} == theirs
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="the writers are forked")
+def test_8_writers_and_50_kills_leave_every_entry_readable(store):
+    done = run_python(f"""
+import os, random, signal, time
+from pathlib import Path
+from convtune import Decision, Problem, Trial
+from convtune.backends.base import Limits
+from convtune.store import listing
+from convtune.store.folder import Store
+from convtune.store.key import Key
+
+store, parent = Path({str(store)!r}), os.getpid()
+problems = [Problem((1, 2, 8 + n), (2, 2, 3), device="cpu") for n in range(4)]
+keys = [Key.of(problem, Limits(), ()) for problem in problems]
+trials = tuple(Trial("direct", dict(rows=n), 1e-6) for n in range(100))  # Several disk blocks.
+
+def write(n):
+    some = trials[: random.randint(50, 100)]
+    Store(store).save(keys[n], Decision(problems[n], some[0], None, some, "quick", os.getpid()))
+
+def start():
+    if pid := os.fork():
+        return pid
+    try:
+        while os.getppid() == parent:
+            write(random.randrange(4))
+    finally:
+        os._exit(1)
+
+def kill(pid):
+    os.kill(pid, signal.SIGKILL)
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == -signal.SIGKILL
+
+for n in range(4):
+    write(n)
+writers, authors = [start() for _ in range(8)], set()
+for _ in range(50):
+    time.sleep(random.uniform(0, 0.01))
+    kill(writers.pop(random.randrange(8)))
+    entries = list(listing.entries(store))
+    assert [entry.unreadable for entry in entries] == [None] * 4, entries
+    authors |= set(entry.decision.tuning_seconds for entry in entries)
+    writers.append(start())
+for pid in writers:
+    kill(pid)
+print(len(authors))
+""")
+
+    assert int(done.stdout) > 8
+    assert [entry.unreadable for entry in listing.entries(store)] == [None] * 4

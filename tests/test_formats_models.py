@@ -1,0 +1,307 @@
+"""ONNX and torch.export files, models by name, and recorded programs."""
+
+import io
+import sys
+import zipfile
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from formats_support import (
+    assert_survives_damage,
+    assert_tunes,
+    only,
+    output_of,
+    random_layers,
+    read,
+)
+from rewriter_support import one_thread  # noqa: F401
+from support import run_python
+from torch import nn
+
+import convtune
+from convtune.cli import main
+from convtune.errors import InvalidWorkload, Unsupported
+from convtune.formats.models.symbols import evaluate
+from convtune.formats.request import Request
+from convtune.formats.workloads import read_workload
+
+
+@pytest.fixture
+def onnx():
+    return pytest.importorskip("onnx")
+
+
+def model_of(onnx, nodes, input, weight, element=1, functions=(), **constants):
+    helper = onnx.helper
+    arrays = {"w": np.zeros(weight, np.float32), **constants}
+    graph = helper.make_graph(
+        nodes,
+        "g",
+        [helper.make_tensor_value_info("x", element, input)],
+        [helper.make_tensor_value_info("y", element, None)],
+        [onnx.numpy_helper.from_array(np.asarray(array), name) for name, array in arrays.items()],
+    )
+    opsets = [helper.make_opsetid("", 18), helper.make_opsetid("mine", 1)]
+    return helper.make_model(graph, opset_imports=opsets, functions=functions)
+
+
+def one_node(onnx, kind, input=(1, 2, 6, 6), weight=(2, 2, 3, 3), **attributes):
+    node = onnx.helper.make_node(kind, ["x", "w"], ["y"], **attributes)
+    return model_of(onnx, [node], input, weight).SerializeToString()
+
+
+def test_onnx_round_trip(onnx):
+    for layer in random_layers(60):
+        extra = {"output_padding": layer.output_padding} if layer.transposed else {}
+        data = one_node(
+            onnx,
+            "ConvTranspose" if layer.transposed else "Conv",
+            layer.input,
+            layer.weight,
+            strides=layer.stride,
+            dilations=layer.dilation,
+            group=layer.groups,
+            pads=[pair[side] for side in (0, 1) for pair in layer.padding],
+            **extra,
+        )
+
+        assert only(data).problem("cpu") == layer.problem("cpu")
+
+
+@pytest.mark.parametrize(
+    ("kind", "attributes", "padding", "size"),
+    [
+        ("Conv", {"auto_pad": "SAME_UPPER"}, (0, 1), 3),
+        ("Conv", {"auto_pad": "SAME_LOWER"}, (1, 1), 3),
+        ("Conv", {"auto_pad": "VALID"}, (0, 0), 2),
+        ("ConvTranspose", {"auto_pad": "SAME_UPPER"}, (0, 1), 12),
+        ("ConvTranspose", {"auto_pad": "SAME_LOWER"}, (1, 1), 12),
+        ("ConvTranspose", {"output_shape": [14]}, (0, 0), 14),
+    ],
+)
+def test_onnx_automatic_padding(onnx, kind, attributes, padding, size):
+    layer = only(one_node(onnx, kind, (1, 2, 6), (2, 2, 3), strides=[2], **attributes))
+
+    assert (layer.padding, output_of(layer)) == ((padding,), (1, 2, size))
+
+
+def test_onnx_dynamic_sizes(onnx):
+    data = one_node(onnx, "Conv", ("n", 2, "height", None))
+
+    assert only(data, batch=4, image_size=(8, 9)).input == (4, 2, 8, 9)
+    assert only(data, batch=4, image_size=(8,), dims={"x.3": 5}).input == (4, 2, 8, 5)
+    assert only(one_node(onnx, "Conv"), batch=4).input == (4, 2, 6, 6)
+    with pytest.raises(InvalidWorkload, match=r"node y: .* give --dim height=N --dim x.3=N"):
+        read(data, batch=4)
+
+
+def test_onnx_subgraphs_functions_and_computed_sizes(onnx):
+    helper, node = onnx.helper, onnx.helper.make_node
+    inner = [node("Conv", ["a", "b"], ["c"], name="in_function")]
+    function = helper.make_function(
+        "mine", "Block", ["a", "b"], ["c"], inner, [helper.make_opsetid("", 18)]
+    )
+
+    def branch(name, **attributes):
+        conv = node("Conv", ["padded", "w"], [name], **attributes)
+        return helper.make_graph([conv], name, [], [helper.make_tensor_value_info(name, 1, None)])
+
+    nodes = [
+        node("Block", ["x", "w"], ["h"], domain="mine"),
+        node("Shape", ["h"], ["shape"]),
+        node("Div", ["shape", "by"], ["ends"]),
+        node("Concat", ["starts", "ends"], ["pads"], axis=0),
+        node("Pad", ["h", "pads"], ["padded"]),
+        node("If", ["go"], ["y"], then_branch=branch("a"), else_branch=branch("b", strides=[2])),
+        node("ConvInteger", ["q", "q"], ["z"]),
+    ]
+    constants = {"by": [9, 9, 2], "starts": [0, 0, 0], "go": True, "q": np.ones((1, 1, 1), "u1")}
+    model = model_of(onnx, nodes, (1, 2, "t"), (2, 2, 3), functions=[function], **constants)
+    layers, remarks = read(model.SerializeToString(), dims={"t": 10})
+
+    assert sorted((x.input[2], *x.stride) for x in layers) == [(10, 1), (12, 1), (12, 2)]
+    assert remarks == [
+        "w.txt, node z: left out: only Conv and ConvTranspose are read, got ConvInteger"
+    ]
+
+
+def test_onnx_is_tuned_without_its_external_weights(onnx, tmp_path, capsys):
+    model = onnx.load_model_from_string(one_node(onnx, "Conv"))
+    where = {"location": "weights", "size_threshold": 0}
+    onnx.save_model(model, tmp_path / "m.onnx", save_as_external_data=True, **where)
+    (tmp_path / "weights").unlink()
+
+    assert len(assert_tunes(capsys, tmp_path / "m.onnx", "--direction", "forward")) == 1
+
+
+def test_damaged_onnx_never_gives_a_traceback(onnx):
+    assert_survives_damage(one_node(onnx, "ConvTranspose", pads=[1] * 4, strides=[2, 2]), 200)
+
+
+def test_a_missing_package_names_its_install_command(monkeypatch):
+    monkeypatch.delitem(sys.modules, "convtune.formats.models.onnx_model", raising=False)
+    for package in ("onnx", "timm", "torchvision"):
+        monkeypatch.setitem(sys.modules, package, None)
+
+    with pytest.raises(InvalidWorkload, match=r"pip install 'convtune\[onnx\]'"):
+        read(b"\x08\x08\x12\x00")
+    with pytest.raises(InvalidWorkload, match=r"pip install 'convtune\[timm\]'"):
+        read_workload("timm:resnet18")
+    with pytest.raises(InvalidWorkload, match="pip install torchvision"):
+        read_workload("torchvision:resnet18")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 4, 3, stride=2, padding=1)
+        self.twice = nn.Conv2d(4, 4, 3, padding="same", groups=2, bias=False)
+        self.up = nn.ConvTranspose2d(4, 2, 3, stride=2, output_padding=1)
+
+    def forward(self, x):
+        return self.up(self.twice(self.twice(self.stem(x))))
+
+
+def assert_is_net(layers, batch, size):
+    half = (size + 1) // 2
+    assert [(x.name, x.input, x.count, x.bias) for x in layers] == [
+        ("stem", (batch, 3, size, size), 1, True),
+        ("twice", (batch, 4, half, half), 2, False),
+        ("up", (batch, 4, half, half), 1, True),
+    ]
+    assert output_of(layers[-1]) == Net()(torch.zeros(batch, 3, size, size)).shape
+
+
+@pytest.fixture(scope="module")
+def exported():
+    dynamic = [dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)]
+    program = torch.export.export(Net(), (torch.zeros(2, 3, 8, 8),), dynamic_shapes=dynamic)
+    torch.export.save(program, file := io.BytesIO())
+    return file.getvalue()
+
+
+def test_an_export_has_its_examples_sizes_unless_told_otherwise(exported):
+    assert_is_net(read(exported)[0], 2, 8)
+    assert_is_net(read(exported, batch=5, image_size=(13,))[0], 5, 13)
+
+
+def with_members(data, change):
+    with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(new := io.BytesIO(), "w") as out:
+        for name in old.namelist():
+            out.writestr(name, change(name, old.read(name)))
+    return new.getvalue()
+
+
+def test_an_export_is_tuned_from_its_graph_alone(exported, tmp_path, capsys):
+    data = with_members(exported, lambda name, data: data if "/models/" in name else b"no pickle")
+    (tmp_path / "m.pt2").write_bytes(data)
+
+    assert len(assert_tunes(capsys, tmp_path / "m.pt2", "--direction", "forward")) == 3
+
+
+def test_a_damaged_export_never_gives_a_traceback(exported):
+    assert_survives_damage(exported, 100)
+    for key in (b'"sizes"', b'"as_tensor"', b'"nodes"', b'"weight"', b'"expr_str"'):
+        with pytest.raises(InvalidWorkload, match="damaged"):
+            read(with_members(exported, lambda _, data, key=key: data.replace(key, b'"other"')))
+
+
+def test_a_checkpoint_is_refused_with_advice():
+    torch.save(Net().state_dict(), file := io.BytesIO())
+
+    with pytest.raises(InvalidWorkload, match=r"torch\.export\.save"):
+        read(file.getvalue())
+
+
+@pytest.mark.parametrize("text", ["print(1)", "Symbol('t')", "Mod(1, 0)", "Mul('a', 9)", "("])
+def test_a_size_is_only_ever_arithmetic(text):
+    with pytest.raises(Unsupported, match="cannot be computed"):
+        evaluate(text, {"s": 1})
+
+
+def test_a_model_is_traced_on_the_meta_device(monkeypatch, capsys):
+    devices = []
+
+    def create_model(name, pretrained):
+        assert not pretrained
+        devices.append((model := Net()).stem.weight.device.type)
+        return model
+
+    timm = SimpleNamespace(
+        __name__="timm",
+        is_model="net".__eq__,
+        create_model=create_model,
+        get_pretrained_cfg=lambda name: None,
+    )
+    monkeypatch.setitem(sys.modules, "timm", timm)
+
+    assert_is_net(read_workload("timm:net"), 32, 224)
+    assert_tunes(capsys, "timm:net", "--batch", 1, "--image-size", 6, "--sample", 1)
+    assert devices == ["meta", "meta"]
+    with pytest.raises(InvalidWorkload, match="no such model"):
+        read_workload("timm:other")
+
+
+@pytest.mark.parametrize("package", ["timm", "torchvision"])
+def test_a_real_resnet_has_the_built_in_ones_layers(package):
+    pytest.importorskip(package)
+    request = Request(batch=4)
+    traced, built_in = (
+        {(x.problem("cpu"), x.count) for x in read_workload(name, request)}
+        for name in (f"{package}:resnet50", "resnet50")
+    )
+
+    assert traced == built_in
+
+
+PROGRAM = """
+import os, threading, torch, convtune
+convtune.enable()
+os.chdir(os.sep)
+first, second = torch.nn.Conv2d(3, 4, 3), torch.nn.ConvTranspose2d(4, 2, 2, 2, bias=False)
+x = torch.zeros(2, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+for _ in range(3):
+    second(first(x).contiguous()).sum().backward()
+threading.Thread(target=first, args=[x]).start()
+torch.conv1d(*[torch.ones(1, 1, 2, dtype=torch.int64)] * 2)
+raise SystemExit(0)
+"""
+
+
+def test_a_program_is_recorded_and_not_tuned(tmp_path, store, capsys):
+    (tmp_path / "train.py").write_text(PROGRAM)
+    done = run_python(f"""
+import os
+from convtune.cli import main
+os.chdir({str(tmp_path)!r})
+main(["run", "--record", "out.csv", "train.py"])
+""")
+    layers = read_workload(tmp_path / "out.csv")
+
+    assert {(x.name, x.direction, x.count, x.layout, x.bias) for x in layers} == {
+        ("conv.0", "forward", 4, "channels_last", True),
+        ("conv.0", "backward_filter", 3, "channels_last", True),
+        *(("conv.1", each, 3, "channels_first", False) for each in convtune.problem.DIRECTIONS),
+    }
+    assert "train.py, conv.2: left out" in done.stderr
+    assert "5 problems from 16 calls written to out.csv" in done.stderr
+    assert not list(store.rglob("*.json"))
+    assert len(assert_tunes(capsys, tmp_path / "out.csv", "--name", "conv.0")) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--record absent/out.csv", "cannot be written"),
+        ("--record train.py", "would overwrite the script"),
+        ("--record out.csv --effort quick", "takes no --effort"),
+    ],
+)
+def test_recording_refuses_before_the_program_runs(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("raise SystemExit(9)")
+
+    assert main(["run", *flags.split(), "train.py"]) == 2
+    assert message in capsys.readouterr().err
