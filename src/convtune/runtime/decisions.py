@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -17,13 +18,15 @@ from convtune.backends.base import Algorithm, Declined, Limits, Plan, Solved
 from convtune.backends.forms.unfused import plain_problem
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Decision, Failure, Trial
-from convtune.errors import ConvtuneError, NotTuned
+from convtune.errors import ConvtuneError, NoAlgorithmWorked, NotTuned
 from convtune.hardware import hardware_of
 from convtune.launch import native
+from convtune.log.failed import FailedSearch
 from convtune.log.writer import log_tuning
 from convtune.problem import Problem
 from convtune.runtime import progress, state
 from convtune.settings import EFFORTS, Effort, Settings
+from convtune.store import rules
 from convtune.store.folder import Store
 from convtune.store.key import Key
 from convtune.tuning.case import Case
@@ -36,6 +39,8 @@ _NEARLY_AS_GOOD = 1.08
 _known: dict[tuple[Path, Path, torch.device], Decision] = {}
 # Never dropped: a CUDA graph or the native launcher may hold the addresses of their kernels.
 _plans: dict[tuple[Problem, str, Limits], Plan] = {}
+# A store's pins and denials are read once.
+_rules_of = functools.cache(rules.load)
 # Two tunings on one device would time each other.
 _device_locks: defaultdict[torch.device, threading.RLock] = defaultdict(threading.RLock)
 
@@ -203,15 +208,35 @@ def _field(limits: Limits) -> tuple[Algorithm, ...]:
 
 
 def _tune(problem: Problem, settings: Settings, limits: Limits) -> Decision:
-    decision = search(problem, _field(limits), limits)
     key = Key.of(problem, limits, _field(limits))
-    _known[settings.cache_dir, key.path, problem.device] = decision
+    decision = _search_allowed(problem, settings, limits, key)
     Store(settings.cache_dir).save(key, decision)
     if not limits.nesting:
         _forget_those_around(problem)
         if settings.log is not None:
             log_tuning(settings.log, key, decision)
-    return decision
+    if (allowed := rules.applied(_rules_of(settings.cache_dir), decision)) is None:
+        raise NoAlgorithmWorked(f"Every algorithm that worked for {problem} is denied")
+    _known[settings.cache_dir, key.path, problem.device] = allowed
+    return allowed
+
+
+def _search_allowed(problem: Problem, settings: Settings, limits: Limits, key: Key) -> Decision:
+    """A denied algorithm is not even run, except the default, which others are compared with."""
+    denied = {*rules.named(_rules_of(settings.cache_dir), "deny", problem)}
+    denied &= {each.name for each in _field(limits)} - {registry.DEFAULT.name}
+    field = tuple(each for each in _field(limits) if each.name not in denied)
+    started = time.perf_counter()
+    try:
+        decision = search(problem, field, limits)
+    except NoAlgorithmWorked as error:
+        if settings.log is not None and not limits.nesting:
+            seconds = time.perf_counter() - started
+            log_tuning(settings.log, key, FailedSearch.of(problem, limits.effort, seconds, error))
+        raise
+    skipped = Failure("not tried: it was denied", "skipped")
+    left_out = tuple(Trial(name, failure=skipped) for name in sorted(denied))
+    return replace(decision, trials=decision.trials + left_out) if denied else decision
 
 
 def _forget_those_around(plain: Problem) -> None:
@@ -232,11 +257,25 @@ def _find(
         return None
     if place not in _known:
         made_under = replace(limits, effort=decision.effort)
+        if (decision := _allowed(decision, settings, made_under)) is None:
+            return None
         if reason := _why_unusable(decision.best, problem, settings, made_under):
             message = f"ignoring the stored decision for {problem}: {decision.best.label} {reason}"
             notices.warn_once(f"unusable {settings.cache_dir}", message)
             return None
         _known[place] = decision
+    return decision
+
+
+def _allowed(stored: Decision, settings: Settings, limits: Limits) -> Decision | None:
+    """After pins and denials. One on an inner problem can rule out the forms around it."""
+    if not (in_force := _rules_of(settings.cache_dir)):
+        return stored
+    decision = rules.applied(in_force, stored)
+    while decision is not None and (winner := decision.best).inner is not None:
+        if (failure := rebuild(stored.problem, winner, settings, limits).trial.failure) is None:
+            break
+        decision = rules.without(decision, {winner: failure})
     return decision
 
 
@@ -256,3 +295,4 @@ def _why_unusable(
 def forget() -> None:
     """Drops the decisions in memory, so that the next look-up reads and vets the store's."""
     _known.clear()
+    _rules_of.cache_clear()

@@ -1,5 +1,6 @@
 """Reads and writes decision files. No fault of the disk stops the program."""
 
+import contextlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from convtune.decision import Decision
 from convtune.errors import summary
 from convtune.files import replacing
 from convtune.problem import Problem
-from convtune.store import record
+from convtune.store import machine, record
 from convtune.store.key import Key
 
 
@@ -27,6 +28,7 @@ class Store:
         try:
             return record.decode(json.loads(path.read_bytes()), key, problem)
         except (FileNotFoundError, NotADirectoryError):
+            self._warn_if_stale(key)
             return None
         except (OSError, ValueError, RecursionError) as error:
             message = f"ignoring the stored decision {path}: {summary(error)}"
@@ -41,5 +43,25 @@ class Store:
             message = f"decisions last only for this process: cannot write to {self.folder}"
             notices.warn_once(f"write {self.folder}", f"{message} ({summary(error)})")
 
+    def _warn_if_stale(self, key: Key) -> None:
+        """Says why a problem that was tuned on this device before is a miss now."""
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            for path in self.folder.parent.glob(f"v*/*/{key.path.name}"):
+                if reason := _why_stale(json.loads(path.read_bytes()), key):
+                    message = f"ignoring the stored decision {path}, and any like it: {reason}"
+                    notices.warn_once(f"stale {self.folder}", message)
+                    return
+
     def count(self) -> int:
         return sum(1 for _ in self.folder.glob("*/*.json"))
+
+
+def _why_stale(data: object, key: Key) -> str | None:
+    try:
+        record.check_format(data, record.FORMAT)
+    except ValueError as error:
+        return str(error)
+    environment = record.key_of(data).environment
+    if not machine.same_device(environment, key.environment):
+        return None
+    return machine.why_outdated(environment, key.environment)

@@ -58,13 +58,10 @@ def _read_all(root: Path, decode: Callable[[object, Key], dict[str, Any]]) -> It
     for path in sorted(root.glob("v*/*/*.json")):
         try:
             data = json.loads(path.read_bytes())
-            if (version := record.field(data, "format", int)) != record.FORMAT:
-                raise ValueError(
-                    f"its format is {version}, and this release reads format {record.FORMAT}"
-                )
+            record.check_format(data, record.FORMAT)
             key = record.key_of(data)
             content = decode(data, key)
-            if path != root / f"v{version}" / key.path:
+            if path != root / f"v{record.FORMAT}" / key.path:
                 raise ValueError("its name is not that of its problem and environment")
         except FileNotFoundError:  # Another process has pruned it since.
             continue

@@ -18,7 +18,7 @@ class Machine:
     def device_for(self, environment: Mapping[str, Any]) -> torch.device | None:
         """A device here of the same model, whatever the versions."""
         for device, here in self._gpus if "cuda" in environment else self._cpus:
-            if all(environment.get(name) == here[name] for name in ("device", "processors")):
+            if same_device(environment, here):
                 return device
         return None
 
@@ -27,12 +27,7 @@ class Machine:
             name, count = environment.get("device"), environment.get("processors")
             return f"made on another device: {name!s:.80} with {count!s:.20} processors"
         here = dict(self._cpus if device.type == "cpu" else self._gpus)[device]
-        changes = [
-            f"{name} {environment.get(name)!s:.40} (now {here.get(name)})"
-            for name in _VERSIONS
-            if environment.get(name) != here.get(name)
-        ]
-        return f"made with {', '.join(changes)}" if changes else None
+        return why_outdated(environment, here)
 
     @functools.cached_property
     def _cpus(self) -> list[tuple[torch.device, dict[str, Any]]]:
@@ -41,6 +36,19 @@ class Machine:
     @functools.cached_property
     def _gpus(self) -> list[tuple[torch.device, dict[str, Any]]]:
         return [_described(torch.device("cuda", i)) for i in range(torch.cuda.device_count())]
+
+
+def same_device(environment: Mapping[str, Any], here: Mapping[str, Any]) -> bool:
+    return all(environment.get(name) == here.get(name) for name in ("device", "processors"))
+
+
+def why_outdated(environment: Mapping[str, Any], here: Mapping[str, Any]) -> str | None:
+    changes = [
+        f"{name} {environment.get(name)!s:.40} (now {here.get(name)})"
+        for name in _VERSIONS
+        if environment.get(name) != here.get(name)
+    ]
+    return f"made with {', '.join(changes)}" if changes else None
 
 
 def _described(device: torch.device) -> tuple[torch.device, dict[str, Any]]:

@@ -31,8 +31,7 @@ def encode(key: Key, decision: Decision) -> dict[str, Any]:
 
 def decode(record: object, key: Key, problem: Problem) -> Decision:
     """Raises ValueError, with the reason, unless the record is a decision for this key."""
-    if (version := field(record, "format", int)) != FORMAT:
-        raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
+    check_format(record, FORMAT)
     if key_of(record) != key:
         raise ValueError("it belongs to another problem or environment")
     if (effort := field(record, "effort", str)) not in EFFORTS:
@@ -42,6 +41,11 @@ def decode(record: object, key: Key, problem: Problem) -> Decision:
     lean_index = optional(record, "best_no_workspace", int)
     lean = None if lean_index is None else _winner(trials, lean_index)
     return Decision(problem, best, lean, trials, effort, amount(record, "tuning_seconds", float))
+
+
+def check_format(record: object, known: int) -> None:
+    if (version := field(record, "format", int)) != known:
+        raise ValueError(f"its format is {version}, and this release reads format {known}")
 
 
 def key_of(record: object) -> Key:

@@ -11,7 +11,7 @@ from convtune.errors import summary
 from convtune.files import replacing
 from convtune.settings import EFFORTS, Effort
 from convtune.store.key import Key
-from convtune.store.record import amount, field, key_of, optional
+from convtune.store.record import amount, check_format, field, key_of, optional
 
 FORMAT = 1
 
@@ -71,8 +71,7 @@ def encode(key: Key, verdict: Verdict) -> dict[str, Any]:
 
 
 def decode(record: object, key: Key) -> Verdict:
-    if (version := field(record, "format", int)) != FORMAT:
-        raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
+    check_format(record, FORMAT)
     if key_of(record) != key:
         raise ValueError("it belongs to another convolution or environment")
     effort: Any = field(record, "effort", str)

@@ -1,0 +1,58 @@
+"""convtune cache prune and clear."""
+
+from argparse import Namespace
+
+from convtune.cli import status, words
+from convtune.cli.output import print_json, print_line
+from convtune.cli.parser import UsageError
+from convtune.errors import InvalidSetting
+from convtune.settings import Settings
+from convtune.store import cleaning
+from convtune.store.cleaning import File
+
+
+def prune(options: Namespace, settings: Settings) -> int:
+    most = None if options.max_size is None else _bytes(options.max_size)
+    chosen = cleaning.to_prune(settings.cache_dir, options.other_devices, most)
+    return _remove(chosen, options, settings)
+
+
+def clear(options: Namespace, settings: Settings) -> int:
+    return _remove(cleaning.to_clear(settings.cache_dir, options.rules), options, settings)
+
+
+def _bytes(text: str) -> int:
+    """Spelled as the workspace limit is."""
+    try:
+        return Settings.of(workspace_limit=text).workspace_limit
+    except InvalidSetting:
+        rule = "a size of 0 or more, in bytes or with a unit (512MiB, 2GB)"
+        raise UsageError(f"--max-size must be {rule}, got {text!r}") from None
+
+
+def _remove(files: list[File], options: Namespace, settings: Settings) -> int:
+    failures = {} if options.dry_run else cleaning.remove(files)
+    gone = [file for file in files if file.path not in failures]
+    size = sum(file.size for file in gone)
+    if options.json:
+        print_json(
+            {
+                "dry_run": options.dry_run,
+                "bytes": size,
+                "removed": [
+                    {"path": str(f.path), "kind": f.kind, "bytes": f.size, "reason": f.reason}
+                    for f in gone
+                ],
+                "failures": [{"path": str(p), "reason": why} for p, why in failures.items()],
+            }
+        )
+    else:
+        verb = "would remove" if options.dry_run else "removed"
+        for file in gone:
+            name = file.path.relative_to(settings.cache_dir)
+            print_line(f"{verb} {name}: {file.reason}".removesuffix(": "))
+        for path, why in failures.items():
+            print_line(f"cannot remove {path}: {why}")
+        count = words.counted(len(gone), "file")
+        print_line(f"{verb} {count} ({words.size(size)}) from {settings.cache_dir}")
+    return status.FAILED if failures else status.OK

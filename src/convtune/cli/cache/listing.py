@@ -1,0 +1,121 @@
+"""convtune cache list."""
+
+from argparse import Namespace
+from typing import Any
+
+from convtune.cli import status, words
+from convtune.cli.cache import naming
+from convtune.cli.output import print_json, print_line, print_table
+from convtune.settings import Settings
+from convtune.store import cleaning, listing, rules
+from convtune.store.listing import Entry
+from convtune.store.rules import Rule
+
+
+def show(options: Namespace, settings: Settings) -> int:
+    folder = settings.cache_dir
+    every, in_force = (
+        [*listing.entries(folder), *listing.verdict_entries(folder)],
+        rules.load(folder),
+    )
+    shown = [entry for entry in naming.readable(every) if options.inner or not entry.inner]
+    rows = [row for entry in shown if (row := _row(entry, in_force))]
+    rows.sort(key=lambda row: (row["kind"], str(row["device"]), row["description"]))
+    size = sum(file.size for file in cleaning.own_files(folder))
+    if options.json:
+        print_json(
+            {
+                "cache_dir": str(folder),
+                "bytes": size,
+                "entries": rows,
+                "rules": [naming.rule_json(rule) for rule in in_force],
+                "unreadable": [
+                    {"path": str(e.path), "reason": e.unreadable} for e in every if e.unreadable
+                ],
+            }
+        )
+        return status.OK
+    if rows:
+        _print_entries(rows)
+    if in_force:
+        _print_rules(in_force)
+    inner = sum(entry.inner for entry in every)
+    counts = [
+        words.counted(sum(entry.decision is not None for entry in every) - inner, "decision"),
+        words.counted(inner, "inner problem"),
+        words.counted(sum(entry.verdict is not None for entry in every), "verdict"),
+        words.counted(len(in_force), "rule"),
+    ]
+    print_line(f"{folder} holds {', '.join(counts)}; {words.size(size)} in all")
+    return status.OK
+
+
+def _row(entry: Entry, in_force: tuple[Rule, ...]) -> dict[str, Any] | None:
+    if (key := entry.key) is None:
+        return None
+    row = {
+        "id": naming.id_of(entry),
+        "path": str(entry.path),
+        "device": key.environment.get("device"),
+        "environment": key.environment,
+        "limits": key.limits,
+        "problem": key.problem,
+        "stale": entry.stale,
+        "other_device": entry.other_device,
+    }
+    if (decision := entry.decision) is not None:
+        served = rules.applied(in_force, decision)
+        return row | {
+            "kind": "inner" if entry.inner else "decision",
+            "description": naming.problem_text(key.problem),
+            "effort": decision.effort,
+            "winner": served and served.best.chain,
+            "seconds": served and served.best.seconds,
+            "overruled": served is None or served.best != decision.best,
+        }
+    if (verdict := entry.verdict) is None:
+        return None
+    won = None if verdict.winner is None else verdict.entries[verdict.winner]
+    first = won or next(iter(verdict.entries), None)
+    return row | {
+        "kind": "verdict",
+        "description": f"JAX: {first.problem if first else 'no reading'}",
+        "effort": verdict.effort,
+        "winner": won.chain if won else "XLA's own",
+        "seconds": won.seconds if won else verdict.own_seconds,
+        "overruled": False,
+    }
+
+
+def _state(row: dict[str, Any]) -> str:
+    notes = {
+        "inner": row["kind"] == "inner",
+        "deterministic": row["limits"].get("deterministic"),
+        "overruled": row["overruled"],
+        "other device": row["other_device"],
+        "stale": row["stale"] and not row["other_device"],
+    }
+    return ", ".join([row["effort"], *(note for note, holds in notes.items() if holds)])
+
+
+def _print_entries(rows: list[dict[str, Any]]) -> None:
+    columns = {
+        "id": [row["id"] for row in rows],
+        "problem": [row["description"] for row in rows],
+        "device": [str(row["device"]) for row in rows],
+        "winner": [row["winner"] or "-" for row in rows],
+        "notes": [_state(row) for row in rows],
+    }
+    times = ["-" if row["seconds"] is None else words.duration(row["seconds"]) for row in rows]
+    print_table(columns, {"time": times})
+    print_line()
+
+
+def _print_rules(in_force: tuple[Rule, ...]) -> None:
+    columns = {
+        "id": [rule.name[: naming.ID_LENGTH] for rule in in_force],
+        "rule": [f"{rule.kind} {rule.algorithm}" for rule in in_force],
+        "for": [naming.problem_text(rule.problem) for rule in in_force],
+    }
+    print_table(columns, numbers={})
+    print_line()

@@ -1,0 +1,63 @@
+"""convtune cache export and import."""
+
+from argparse import Namespace
+from collections import Counter
+
+from convtune.cli import status
+from convtune.cli.cache import naming
+from convtune.cli.output import print_json, print_line
+from convtune.cli.parser import UsageError
+from convtune.cli.words import counted, size
+from convtune.files import replacing
+from convtune.notices import say
+from convtune.settings import Settings
+from convtune.store import exchange, listing, rules, untrusted
+from convtune.store.merging import Merge
+
+
+def export(options: Namespace, settings: Settings) -> int:
+    folder, path = settings.cache_dir, options.file
+    found = naming.readable([*listing.entries(folder), *listing.verdict_entries(folder)])
+    chosen = [entry for entry in found if not (options.this_machine and entry.stale)]
+    contents = exchange.contents_of(chosen, rules.load(folder))
+    text = exchange.text_of(contents)
+    try:
+        # A slip such as `export train.py` must not cost that file.
+        if path.exists() and not exchange.may_replace(path):
+            raise UsageError(f"{path} exists and is not an export, so it is left as it is")
+        with replacing(path) as draft:
+            draft.write_text(text)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    if len(text) > untrusted.MOST_BYTES:
+        say(f"import takes at most {size(untrusted.MOST_BYTES)}: prune, or use --this-machine")
+    counts = {name: len(items) for name, items in vars(contents).items()}
+    if options.json:
+        print_json({"file": str(path), "bytes": len(text), **counts})
+    else:
+        parts = ", ".join(counted(count, name[:-1]) for name, count in counts.items())
+        print_line(f"exported {parts} to {path} ({size(len(text))})")
+    return status.OK
+
+
+def merge(options: Namespace, settings: Settings) -> int:
+    merged = Merge(settings.cache_dir, options.overwrite)
+    try:
+        for path in options.files:
+            merged.add(exchange.read(path))
+    except exchange.InvalidExport as error:
+        raise UsageError(f"{error}; nothing was imported") from None
+    if not options.dry_run:
+        merged.write()
+    counts = Counter(outcome.action for outcome in merged.outcomes)
+    if options.json:
+        outcomes = [vars(outcome) | {"path": str(outcome.path)} for outcome in merged.outcomes]
+        print_json({"dry_run": options.dry_run, "counts": counts, "outcomes": outcomes})
+        return status.OK
+    for outcome in merged.outcomes:
+        if outcome.reason:
+            name = outcome.path.stem[: naming.ID_LENGTH]
+            print_line(f"{outcome.action} {outcome.kind} {name}: {outcome.reason}")
+    summary = ", ".join(f"{count} {action}" for action, count in counts.items()) or "nothing"
+    print_line(f"{'would import' if options.dry_run else 'imported'}: {summary}")
+    return status.OK

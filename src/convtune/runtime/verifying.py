@@ -1,0 +1,67 @@
+"""Rebuilds a stored decision's winners, and checks them again on this machine."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from convtune.backends import registry
+from convtune.backends.base import Limits
+from convtune.decision import Decision, Trial
+from convtune.errors import summary
+from convtune.runtime import decisions
+from convtune.settings import Settings
+from convtune.store import rules
+from convtune.store.key import Key
+from convtune.tuning.case import Case
+from convtune.tuning.search import trial_mode
+from convtune.tuning.timing import timer_for
+from convtune.tuning.trial import Rig, is_out_of_memory, prepare
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["passed", "failed", "skipped"]
+    reason: str = ""
+
+
+def verify(key: Key, stored: Decision, device: torch.device, settings: Settings) -> Finding:
+    """Checks what would be served, after pins and denials. Nothing is tuned or written."""
+    decision = rules.applied(rules.load(settings.cache_dir), stored)
+    if decision is None:
+        return Finding("skipped", "every trial that passed is denied")
+    winners = list(dict.fromkeys(filter(None, (decision.best, decision.best_no_workspace))))
+    settings = replace(
+        settings,
+        effort=decision.effort,
+        workspace_limit=key.limits.get("workspace_bytes", settings.workspace_limit),
+        deterministic=bool(key.limits.get("deterministic")),
+        winograd_nonfused=bool(key.limits.get("winograd_nonfused")),
+    )
+    problem, limits = decision.problem.replace(device=device), decisions.limits_of(settings)
+    theirs = key.limits.get("registered") or {}
+    # The plain problem under `unfused` is stored under the same registered algorithms.
+    needs_them = any(w.algorithm in theirs or w.algorithm == "unfused" for w in winners)
+    if needs_them and Key.of(problem, limits, registry.all_algorithms()) != key:
+        return Finding("skipped", "it needs algorithms that its own program registers")
+    try:
+        with decisions.measuring(problem, settings), trial_mode(problem):
+            rig = Rig(Case(problem), timer_for(device), limits)
+            rig.check(prepare(registry.DEFAULT, problem, {}, Limits()))
+            checked = [_checked(rig, winner, settings) for winner in winners]
+    except Exception as error:  # One problem that cannot be set up must not hide the others.
+        return Finding("skipped", _why_not(error))
+    for trial in checked:
+        if trial.failure is not None:
+            is_busy = trial.failure.kind == "memory"
+            return Finding("skipped" if is_busy else "failed", f"{trial.chain}: {trial.failure}")
+    return Finding("passed")
+
+
+def _checked(rig: Rig, winner: Trial, settings: Settings) -> Trial:
+    rig.check(candidate := decisions.rebuild(rig.case.problem, winner, settings, rig.limits))
+    return candidate.trial
+
+
+def _why_not(error: Exception) -> str:
+    return "too little memory is free" if is_out_of_memory(error) else summary(error)

@@ -1,0 +1,111 @@
+"""Chooses files to remove. Only names that convtune itself writes are ever chosen."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from convtune.store import listing, record
+from convtune.store.listing import Entry
+
+_HASH = "[0-9a-f]{24}"
+_PLACES = {  # A glob for the folders, and patterns for the folder and for the files in it.
+    "decision": ("decisions/*/*/", rf"decisions/v\d+/{_HASH}", rf"{_HASH}\.json"),
+    "verdict": ("verdicts/*/*/", rf"verdicts/v\d+/{_HASH}", rf"{_HASH}\.json"),
+    "rule": ("rules/*/", r"rules/v\d+", rf"{_HASH}\.json"),
+    "kernel": ("kernels/", "kernels", r"[0-9a-f]{32}\.bin"),
+    "library": ("", r"\.", r"(launcher|handler)-[0-9a-f]{16}\.so"),
+}
+_ABANDONED_SECONDS = 3600  # A younger draft may have a live writer.
+
+
+@dataclass(frozen=True)
+class File:
+    path: Path
+    kind: str
+    size: int
+    modified: float
+    reason: str = ""
+
+
+def own_files(cache_dir: Path) -> Iterator[File]:
+    for kind, (folders, folder_pattern, name) in _PLACES.items():
+        for path in sorted(cache_dir.glob(f"{folders}*")):
+            is_draft = re.fullmatch(rf"\.{name}\.[0-9a-f]{{32}}\.draft", path.name)
+            in_place = re.fullmatch(folder_pattern, path.parent.relative_to(cache_dir).as_posix())
+            if in_place and (is_draft or re.fullmatch(name, path.name)) and path.is_file():
+                with contextlib.suppress(FileNotFoundError):
+                    status = path.lstat()
+                    yield File(path, "draft" if is_draft else kind, status.st_size, status.st_mtime)
+
+
+def to_clear(cache_dir: Path, rules_too: bool) -> list[File]:
+    return [file for file in own_files(cache_dir) if rules_too or file.kind != "rule"]
+
+
+def to_prune(cache_dir: Path, other_devices: bool, most_bytes: int | None) -> list[File]:
+    """Pins and denials stay, and do not count towards the size."""
+    found = [*listing.entries(cache_dir), *listing.verdict_entries(cache_dir)]
+    entries = {entry.path: entry for entry in found}
+    chosen, kept = [], []
+    for file in to_clear(cache_dir, rules_too=False):
+        if reason := _why_useless(file, entries.get(file.path), other_devices):
+            chosen.append(replace(file, reason=reason))
+        elif file.kind != "draft":
+            kept.append(file)
+    if most_bytes is not None:
+        excess = sum(file.size for file in kept) - most_bytes
+        for file in _oldest_first(kept, entries):
+            if excess <= 0:
+                break
+            chosen.append(replace(file, reason=f"the oldest beyond {most_bytes} bytes"))
+            excess -= file.size
+    return chosen
+
+
+def remove(files: Sequence[File]) -> dict[Path, str]:
+    """Why each file that remains could not be removed.
+
+    Folders stay: a writer may be between making one and writing into it.
+    """
+    failures = {}
+    for file in files:
+        try:
+            file.path.unlink(missing_ok=True)
+        except OSError as error:
+            failures[file.path] = str(error.strerror)
+    return failures
+
+
+def _why_useless(file: File, entry: Entry | None, other_devices: bool) -> str | None:
+    if file.kind == "draft":
+        is_old = time.time() - file.modified > _ABANDONED_SECONDS
+        return "left by a writer that was killed" if is_old else None
+    # Another format's folder is another release's business.
+    if entry is None or file.path.parts[-3] != f"v{record.FORMAT}":
+        return None
+    if entry.unreadable:
+        return f"damaged: {entry.unreadable}" if os.access(file.path, os.R_OK) else None
+    return entry.stale if other_devices or not entry.other_device else None
+
+
+def _oldest_first(files: Sequence[File], entries: dict[Path, Entry]) -> list[File]:
+    """An inner problem counts as young as the newest winner that may rest on it."""
+    needed: dict[tuple[Path, str], float] = {}
+    for file in sorted(files, key=lambda file: file.modified):
+        if (entry := entries.get(file.path)) and (decision := entry.decision):
+            for winner in filter(None, (decision.best, decision.best_no_workspace)):
+                links = winner.chain.split(", then ")
+                for start in range(1, len(links)):
+                    needed[file.path.parent, ", then ".join(links[start:])] = file.modified
+
+    def age(file: File) -> tuple[float, bool]:
+        if not ((entry := entries.get(file.path)) and entry.inner and entry.decision):
+            return file.modified, False
+        chains = [trial.chain for trial in entry.decision.trials if trial.ok]
+        return max(file.modified, *(needed.get((file.path.parent, c), 0) for c in chains)), True
+
+    return sorted(files, key=age)

@@ -1,0 +1,120 @@
+"""Merges imports into a store. Everything is decided before anything is written."""
+
+import json
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from convtune.decision import Decision
+from convtune.files import replacing
+from convtune.settings import EFFORTS
+from convtune.store import record, rules, verdicts
+from convtune.store.exchange import Contents
+from convtune.store.folder import Store
+from convtune.store.key import Key
+from convtune.store.rules import Rule
+from convtune.store.verdicts import Verdict, Verdicts
+
+Action = Literal["added", "same", "kept", "replaced", "extended"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: str
+    path: Path
+    action: Action
+    reason: str = ""
+
+
+@dataclass
+class Merge:
+    """Higher effort wins. At equal effort the store's own does, as it was measured where it is
+    used, and times from two machines do not compare. With `overwrite`, the import always wins.
+    """
+
+    cache_dir: Path
+    overwrite: bool = False
+    outcomes: list[Outcome] = field(default_factory=list)
+    _pending: dict[Path, str] = field(default_factory=dict)
+
+    def add(self, contents: Contents) -> None:
+        for rule in contents.rules:
+            self._add_rule(rule)
+        # Inner problems go first, so that no reader finds a form without its inner decision.
+        for key, decision in sorted(contents.decisions, key=lambda pair: not _is_inner(pair[0])):
+            self._add_decision(key, decision)
+        for key, verdict in contents.verdicts:
+            self._add_verdict(key, verdict)
+
+    def write(self) -> None:
+        for path, text in self._pending.items():
+            with replacing(path) as draft:
+                draft.write_text(text)
+
+    def _add_rule(self, rule: Rule) -> None:
+        path = rule.path(self.cache_dir)
+        try:
+            own = rules.decode(self._read(path))
+        except (OSError, ValueError, RecursionError) as error:
+            action, reason = _without_own(error)
+        else:
+            action, reason = "kept", f"the store pins {own.algorithm}, the import {rule.algorithm}"
+            action = "same" if own == rule else "replaced" if self.overwrite else action
+        self._note(Outcome(rule.kind, path, action, reason), rules.encode(rule))
+
+    def _add_decision(self, key: Key, decision: Decision) -> None:
+        path = Store(self.cache_dir).folder / key.path
+        try:
+            own = record.decode(self._read(path), key, decision.problem)
+        except (OSError, ValueError, RecursionError) as error:
+            action, reason = _without_own(error)
+        else:
+            action, reason = self._contest(own, decision)
+            if action == "kept" and _is_inner(key) and (both := _extended(own, decision)) != own:
+                action, reason, decision = "extended", "imported forms may rest on its trials", both
+        self._note(Outcome("decision", path, action, reason), record.encode(key, decision))
+
+    def _add_verdict(self, key: Key, verdict: Verdict) -> None:
+        path = Verdicts(self.cache_dir).folder / key.path
+        try:
+            action, reason = self._contest(verdicts.decode(self._read(path), key), verdict)
+        except (OSError, ValueError, RecursionError) as error:
+            action, reason = _without_own(error)
+        self._note(Outcome("verdict", path, action, reason), verdicts.encode(key, verdict))
+
+    def _contest(self, own: Decision | Verdict, other: Decision | Verdict) -> tuple[Action, str]:
+        if own == other:
+            return "same", ""
+        if self.overwrite:
+            return "replaced", "overwritten on request"
+        if own.effort == other.effort:
+            return "kept", f"both have effort {own.effort}, and the store's own wins a tie"
+        reason = f"the store's has effort {own.effort}, the import's {other.effort}"
+        is_higher = EFFORTS.index(other.effort) > EFFORTS.index(own.effort)
+        return "replaced" if is_higher else "kept", reason
+
+    def _read(self, path: Path) -> object:
+        """An earlier file of the same import counts as the store's."""
+        return json.loads(self._pending.get(path) or path.read_bytes())
+
+    def _note(self, outcome: Outcome, encoded: dict[str, Any]) -> None:
+        self.outcomes.append(replace(outcome, reason="") if outcome.action == "same" else outcome)
+        if outcome.action not in ("same", "kept"):
+            self._pending[outcome.path] = json.dumps(encoded) + "\n"
+
+
+def _without_own(error: Exception) -> tuple[Action, str]:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return "added", ""
+    return "replaced", f"the store's cannot be read: {error!s:.200}"
+
+
+def _extended(own: Decision, other: Decision) -> Decision:
+    """Adds what passed there and was never run here. The winners stay."""
+    run_here = {t.chain for t in own.trials if t.failure is None or t.failure.kind != "skipped"}
+    more = tuple(trial for trial in other.trials if trial.ok and trial.chain not in run_here)
+    return replace(own, trials=own.trials + more)
+
+
+def _is_inner(key: Key) -> bool:
+    return bool(key.limits.get("nesting"))
