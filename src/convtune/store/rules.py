@@ -126,4 +126,6 @@ def without(decision: Decision, reasons: dict[Trial, str]) -> Decision | None:
     best = best_of(trials) if decision.best in reasons else decision.best
     if (lean := decision.best_no_workspace) in reasons:
         lean = best_of([trial for trial in trials if not trial.workspace_bytes])
-    return best and replace(decision, best=best, best_no_workspace=lean, trials=trials)
+    if best is None:
+        return None
+    return replace(decision, best=best, best_no_workspace=lean, trials=trials)

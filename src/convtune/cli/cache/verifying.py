@@ -47,7 +47,7 @@ def verify(options: Namespace, settings: Settings) -> int:
 def _finding(entry: Entry, machine: Machine, settings: Settings) -> Finding:
     if entry.inner:
         return Finding("skipped", "an inner problem is checked as part of its form")
-    device = entry.key and machine.device_for(entry.key.environment)
+    device = None if entry.key is None else machine.device_for(entry.key.environment)
     if entry.stale or device is None or entry.key is None or entry.decision is None:
         return Finding("skipped", entry.stale or "it cannot be read")
     return verifying.verify(entry.key, entry.decision, device, settings)
