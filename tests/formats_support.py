@@ -38,9 +38,9 @@ def output_of(layer):
     return (*whole[:2], *(n - sum(pair) for n, pair in zip(whole[2:], layer.padding, strict=True)))
 
 
-def random_layers(count, ranks=(1, 2, 3), transposed=(False, True), even=False, **fields):
+def random_layers(number, ranks=(1, 2, 3), transposed=(False, True), even=False, **fields):
     rng = random.Random(0)
-    while count:
+    while number:
         rank, groups, flipped = rng.choice(ranks), rng.randint(1, 3), rng.choice(transposed)
         size, taps, stride, dilation, low, high = (
             [rng.randint(*bounds) for _ in range(rank)]
@@ -62,7 +62,7 @@ def random_layers(count, ranks=(1, 2, 3), transposed=(False, True), even=False, 
             )
         except InvalidProblem:
             continue
-        count -= 1
+        number -= 1
 
 
 def assert_survives_damage(data, rounds=300):

@@ -145,7 +145,8 @@ def _layers(flags: Mapping[str, str], dtype: str, findings: Findings) -> Iterato
     if pad_mode != "default" and not transposed and min(stride) and 1 in (max(dilation), max(taps)):
         # The driver's "same" is even: it drops the odd element.
         padding = [total // 2 * (pad_mode == "same") for total in same_totals(sizes, taps, stride)]
-    for direction in [name for name, bit in _DIRECTION_BITS.items() if mask & bit] or [None]:
+    directions: list[str | None] = [name for name, bit in _DIRECTION_BITS.items() if mask & bit]
+    for direction in directions or [None]:
         yield Layer.of(
             "",
             (number("batchsize"), channels, *sizes),

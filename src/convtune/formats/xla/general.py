@@ -2,11 +2,13 @@
 
 from convtune.errors import Unsupported
 from convtune.formats.layer import Layer
-from convtune.rewriter import Canonical, GeneralConvolution, shortlist
+from convtune.rewriter import Canonical, GeneralConvolution, Reading, readings, shortlist
+
+_MOST_USUAL_TAPS = 7
 
 
 def layer_of(name: str, conv: GeneralConvolution) -> Layer:
-    reading = shortlist(conv.before_reverse())[0]
+    reading = _reading(conv.before_reverse())
     if not isinstance(core := reading.core, Canonical):
         raise Unsupported(core.reason)
     return Layer.of(
@@ -22,3 +24,19 @@ def layer_of(name: str, conv: GeneralConvolution) -> Layer:
         direction=reading.direction,
         bias=False,
     )
+
+
+def _reading(conv: GeneralConvolution) -> Reading:
+    """The most promising, unless it is written as a plain layer.
+
+    A deep layer's image can be smaller than its filter, and the two should still not trade places.
+    """
+    batch, features = conv.dimensions.lhs[:2]  # A filter's gradient has them the other way round.
+    is_plain = batch < features and conv.batch_group_count == 1 and conv.kind in (None, "forward")
+    if is_plain and not any(axis.reversal or axis.lhs_dilation > 1 for axis in conv.axes):
+        xlas, *others = readings(conv)
+        if xlas.direction == "forward":
+            return xlas
+        if all(axis.taps <= _MOST_USUAL_TAPS for axis in conv.axes):
+            return next(each for each in others if (each.direction, each.a) == ("forward", "lhs"))
+    return shortlist(conv)[0]

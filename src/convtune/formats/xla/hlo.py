@@ -27,6 +27,7 @@ _HEAD = re.compile(
     r"(?P<opcode>[a-z][\w-]*+)\("
 )
 _OPERANDS = re.compile(r"(?:[^()]|\([^()]*+\))*+\)")
+_OPERAND = re.compile(rf"({_ARRAY})?\s*+%?([\w.-]*+)\s*+[,)]")
 _KEY = re.compile(r"\s*+,\s*+(?:/\*.*?\*/\s*+)?(\w++)\s*+=\s*+")
 _WORD = re.compile(rf"{_STRING}|[^\s,{{}}\"]++")
 _BRACE = re.compile(rf"{_STRING}|[{{}}]")
@@ -89,8 +90,12 @@ def _layer(found: _Found, findings: Findings) -> Layer | None:
                 f"got {attributes.get('custom_call_target', 'none')}"
             )
         return None
-    names = dict.fromkeys(re.findall(r"([\w.-]++)\s*+[,)]", re.sub(_ARRAY, " ", operands)))
-    lines = [_stub(name, found.defined[name]) for name in names if name in found.defined]
+    lines = [
+        _stub(name, known)
+        for written, name in _OPERAND.findall(operands)
+        # In a log, a name can come from another module. Its written type then differs.
+        if (known := found.defined.get(name)) and written in ("", known["array"])
+    ]
     lines.append(
         f"{head['array'] or head['first'] or ''} {head['opcode']}({operands}"
         + "".join(f", {key}={attributes[key]}" for key in _READ if key in attributes)
