@@ -239,7 +239,8 @@ def test_a_model_is_traced_on_the_meta_device(monkeypatch, capsys):
 
     assert_is_net(read_workload("timm:net"), 32, 224)
     assert_tunes(capsys, "timm:net", "--batch", 1, "--image-size", 6, "--sample", 1)
-    assert devices == ["meta", "meta"]
+    assert read_workload("net") == read_workload("timm:net")
+    assert set(devices) == {"meta"}
     with pytest.raises(InvalidWorkload, match="no such model"):
         read_workload("timm:other")
 

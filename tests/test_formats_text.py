@@ -228,11 +228,12 @@ def test_what_jax_prints_leads_back_to_the_layer():
             lowered.as_text(debug_info=True),
             generic,
         )
-        first, *others = ({x.problem("cpu") for x in read(text)[0]} for text in texts)
+        hlo, first, *others = ({x.problem("cpu") for x in read(text)[0]} for text in texts)
 
-        assert others == [first] * 3
+        assert others == [first] * 2
+        assert hlo == first or max(layer.weight[2:]) == 1  # HLO drops a 1x1 filter's reverse.
         assert len(first) == 3
-        assert layer.problem("cpu") in first
+        assert layer.problem("cpu") in hlo & first
     assert read(lowered.compile().as_text())[0]
 
 

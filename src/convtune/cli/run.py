@@ -7,7 +7,7 @@ import pkgutil
 import runpy
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -17,8 +17,11 @@ from convtune.cli import status
 from convtune.cli.options import settings_of
 from convtune.cli.parser import UsageError
 from convtune.cli.record import start_recording
-from convtune.cli.words import counted
+from convtune.cli.tally import summary
+from convtune.decision import Decision
 from convtune.notices import say
+from convtune.problem import Problem
+from convtune.runtime import decisions
 
 
 def execute(options: Namespace) -> int:
@@ -48,7 +51,9 @@ def _start(options: Namespace, script: str) -> Callable[[], None]:
     settings = settings_of(options)
     if options.record is None:
         convtune.enable(**settings)
-        return _summarize
+        served: dict[Problem, Decision] = {}
+        decisions.observers.append(lambda decision: served.update({decision.problem: decision}))
+        return lambda: _summarize(served)
     if settings:
         flag = next(iter(settings)).replace("_", "-")
         raise UsageError(f"--record tunes nothing, so it takes no --{flag}")
@@ -92,9 +97,6 @@ def _at_exit(process: int, finish: Callable[[], None]) -> None:
         finish()
 
 
-def _summarize() -> None:
-    stats = convtune.stats()
-    say(
-        f"{counted(stats.problems_tuned, 'problem')} tuned in {stats.tuning_seconds:.1f} s, "
-        f"{stats.cache_hits} found in the store"
-    )
+def _summarize(served: Mapping[Problem, Decision]) -> None:
+    for line in summary(convtune.stats(), list(served.values())):
+        say(line)

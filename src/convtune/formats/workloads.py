@@ -70,7 +70,7 @@ def parse_workload(data: bytes, source: str, request: Request = _PLAIN) -> list[
 
 
 def _without_file(workload: str, request: Request) -> list[Layer]:
-    if re.fullmatch(r"[\w-]+(\.\w+)?", workload) and (package := zoo.package_with(workload)):
+    if re.fullmatch(r"\w+", workload) and (package := zoo.package_with(workload)):
         return zoo.read_model(f"{package}:{workload}", request)
     if read := _reader_of(workload):
         return _resized(read(workload, "argument", request), "argument", request)

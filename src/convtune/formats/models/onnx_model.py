@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import onnx
+import onnx  # type: ignore[import-not-found]
 
 from convtune.errors import InvalidWorkload, Unsupported, summary
 from convtune.formats.findings import Findings, model_dtype

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
-import onnx.inliner
-import onnx.reference
+import onnx  # type: ignore[import-not-found]
+import onnx.inliner  # type: ignore[import-not-found]
+import onnx.reference  # type: ignore[import-not-found]
 
 from convtune.errors import InvalidWorkload
 from convtune.formats.request import Request

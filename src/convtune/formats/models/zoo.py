@@ -1,7 +1,7 @@
 """Builds a model of timm or torchvision by name, with no weights, and lists its convolutions."""
 
+import contextlib
 import importlib
-import importlib.util
 import inspect
 import warnings
 from collections.abc import Callable
@@ -32,8 +32,9 @@ def names_a_package(workload: str) -> bool:
 def package_with(model: str) -> str | None:
     """The first installed package that has a model of this name."""
     for package in _INSTALL:
-        if importlib.util.find_spec(package) and _has(_imported(package), model):
-            return package
+        with contextlib.suppress(InvalidWorkload):
+            if _has(_imported(package), model):
+                return package
     return None
 
 

@@ -33,7 +33,8 @@ def _reading(conv: GeneralConvolution) -> Reading:
     """
     batch, features = conv.dimensions.lhs[:2]  # A filter's gradient has them the other way round.
     is_plain = batch < features and conv.batch_group_count == 1 and conv.kind in (None, "forward")
-    if is_plain and not any(axis.reversal or axis.lhs_dilation > 1 for axis in conv.axes):
+    is_gradient = any(a.reversal or a.lhs_dilation > 1 or min(a.low, a.high) < 0 for a in conv.axes)
+    if is_plain and not is_gradient:
         xlas, *others = readings(conv)
         if xlas.direction == "forward":
             return xlas
