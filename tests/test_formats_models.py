@@ -145,9 +145,9 @@ def test_a_missing_package_names_its_install_command(monkeypatch):
     for package in ("onnx", "timm", "torchvision"):
         monkeypatch.setitem(sys.modules, package, None)
 
-    with pytest.raises(InvalidWorkload, match=r"pip install 'convtune\[onnx\]'"):
+    with pytest.raises(InvalidWorkload, match=r"pip install '\.\[onnx\]'"):
         read(b"\x08\x08\x12\x00")
-    with pytest.raises(InvalidWorkload, match=r"pip install 'convtune\[timm\]'"):
+    with pytest.raises(InvalidWorkload, match=r"pip install '\.\[timm\]'"):
         read_workload("timm:resnet18")
     with pytest.raises(InvalidWorkload, match="pip install torchvision"):
         read_workload("torchvision:resnet18")

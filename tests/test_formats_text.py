@@ -347,3 +347,11 @@ def test_bad_flags_exit_with_2_and_one_line(capsys, arguments, message):
     assert main(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_a_bad_csv_row_is_reported_even_if_a_cell_quotes_another_format():
+    line = "MIOpenDriver conv -n 1 -c 2 -H 8 -W 8 -k 2 -y 3 -x 3"
+    text = f"name,input,weight\n{line},1x2x8x8,2x2x3x3\nbad,1x2x8x8,2x5x3x3\n"
+
+    with pytest.raises(InvalidWorkload, match="3"):
+        parse_workload(text.encode(), "mixed.csv")

@@ -13,7 +13,6 @@ from convtune import InvalidLog, Problem, read_log
 from convtune.backends import registry
 from convtune.cli import main
 from convtune.decision import Failure
-from convtune.log.failed import FailedSearch
 from convtune.runtime import decisions
 from convtune.tuning import search
 
@@ -149,7 +148,7 @@ def test_a_failed_search_keeps_its_configurations(monkeypatch):
     monkeypatch.setattr(search, "run_trials", lambda *_: trials)
     with pytest.raises(convtune.NoAlgorithmWorked) as raised:
         search.search(PROBLEM, (), None)
-    assert FailedSearch.of(PROBLEM, "quick", 0.1, raised.value).trials == trials
+    assert raised.value.trials == trials
 
 
 def test_a_forms_chain_is_in_the_log(log, capsys):

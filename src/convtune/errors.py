@@ -1,5 +1,7 @@
 """What convtune raises and warns with."""
 
+from typing import Any
+
 
 class ConvtuneError(Exception):
     """Base of every error that convtune raises on purpose."""
@@ -27,6 +29,8 @@ class Unsupported(ConvtuneError):
 
 class NoAlgorithmWorked(ConvtuneError, RuntimeError):
     """Every candidate declined or failed. The message lists each reason."""
+
+    trials: tuple[Any, ...] = ()  # The search's Trials.
 
 
 class NotTuned(ConvtuneError, RuntimeError):

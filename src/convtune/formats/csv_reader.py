@@ -100,6 +100,10 @@ def read_csv(text: str, source: str) -> list[Layer]:
     return layers
 
 
+def has_header(text: str, source: str) -> bool:
+    return find_table(text, source, _is_header) is not None
+
+
 def _columns(titles: Sequence[str]) -> list[str | None]:
     return [_COLUMNS.get(spellings.squeezed(title).strip("#*'")) for title in titles]
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import IO
 
 from convtune.errors import InvalidWorkload, summary
+from convtune.extras import how_to_install
 from convtune.formats.benchdnn.reader import is_benchdnn, read_benchdnn
 from convtune.formats.builtin import builtin_layers, builtin_names
-from convtune.formats.csv_reader import read_csv
+from convtune.formats.csv_reader import has_header, read_csv
 from convtune.formats.layer import Layer
 from convtune.formats.miopen import is_miopen, read_miopen
 from convtune.formats.models import zoo
@@ -114,7 +115,7 @@ def _read_text(data: bytes, source: str, request: Request) -> list[Layer]:
     try:
         return read_csv(text, source)
     except InvalidWorkload:
-        if (read := _reader_of(text)) is None:
+        if has_header(text, source) or (read := _reader_of(text)) is None:
             raise
     return read(text, source, request)
 
@@ -128,7 +129,7 @@ def _read_onnx(data: bytes, source: str, request: Request) -> list[Layer]:
         from convtune.formats.models.onnx_model import read_onnx
     except ImportError as error:
         raise InvalidWorkload(
-            f"{source}: ONNX models need onnx: pip install 'convtune[onnx]' ({summary(error)})"
+            f"{source}: ONNX models need onnx: {how_to_install('onnx')} ({summary(error)})"
         ) from None
     return read_onnx(data, source, request)
 

@@ -232,7 +232,9 @@ def _search_allowed(problem: Problem, settings: Settings, limits: Limits, key: K
     except NoAlgorithmWorked as error:
         if settings.log is not None and not limits.nesting:
             seconds = time.perf_counter() - started
-            log_tuning(settings.log, key, FailedSearch.of(problem, limits.effort, seconds, error))
+            log_tuning(
+                settings.log, key, FailedSearch(problem, error.trials, limits.effort, seconds)
+            )
         raise
     skipped = Failure("not tried: it was denied", "skipped")
     left_out = tuple(Trial(name, failure=skipped) for name in sorted(denied))

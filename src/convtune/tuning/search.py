@@ -68,7 +68,9 @@ def search(
     trials = run_trials(problem, algorithms, limits, witness)
     if (best := best_of(trials)) is None:
         reasons = "".join(f"\n  {trial.label}: {trial.failure}" for trial in trials)
-        raise NoAlgorithmWorked(f"No algorithm worked for {problem}:{reasons}")
+        error = NoAlgorithmWorked(f"No algorithm worked for {problem}:{reasons}")
+        error.trials = trials
+        raise error
     lean = best_of([trial for trial in trials if not trial.workspace_bytes])
     return Decision(problem, best, lean, trials, limits.effort, time.perf_counter() - started)
 

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from convtune.errors import InvalidWorkload, summary
+from convtune.extras import how_to_install
 from convtune.formats.findings import Findings
 from convtune.formats.layer import Layer
 from convtune.formats.models.tracing import trace
 from convtune.formats.request import Request
 
-_INSTALL = {"timm": "pip install 'convtune[timm]'", "torchvision": "pip install torchvision"}
+_PACKAGES = ("timm", "torchvision")
 _DEFAULT_BATCH = 32
 _VIDEO_FRAMES = 16
 
@@ -26,12 +27,12 @@ class _Recipe(NamedTuple):
 
 
 def names_a_package(workload: str) -> bool:
-    return workload.startswith(tuple(f"{package}:" for package in _INSTALL))
+    return workload.startswith(tuple(f"{package}:" for package in _PACKAGES))
 
 
 def package_with(model: str) -> str | None:
     """The first installed package that has a model of this name."""
-    for package in _INSTALL:
+    for package in _PACKAGES:
         with contextlib.suppress(InvalidWorkload):
             if _has(_imported(package), model):
                 return package
@@ -70,7 +71,7 @@ def _imported(package: str) -> Any:
         return importlib.import_module(package)
     except (ImportError, RuntimeError, OSError) as error:  # A build for another PyTorch.
         raise InvalidWorkload(
-            f"{package} models need {package}: {_INSTALL[package]} ({summary(error)})"
+            f"{package} models need {package}: {how_to_install(package)} ({summary(error)})"
         ) from None
 
 
