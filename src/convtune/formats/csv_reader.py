@@ -57,7 +57,13 @@ _COLUMNS = {
     for title in (column, *_OTHER_TITLES.get(column, "").split())
 }
 # Titles such as pad_h. To pass over one would tune another convolution than the file means.
-_LOOKALIKES = {"stride": r"[hvw]?strid", "padding": r"[hvw]?pad", "dilation": r"[hvw]?dila"}
+# The short ones are cuDNN's (u, v, g) and oneDNN's (sh, ph, dh).
+_LOOKALIKES = {
+    "stride": r"[hvw]?strid|([uv]|s[hw])$",
+    "padding": r"[hvw]?pad|p[hw]$",
+    "dilation": r"[hvw]?dila|d[hw]$",
+    "groups": r"(g|numgroups|groupcount)$",
+}
 _EMPTY = ("", "-", "na", "n/a", "nan", "none", "null")
 
 
