@@ -297,6 +297,7 @@ main(["run", "--record", "out.csv", "train.py"])
     [
         ("--record absent/out.csv", "cannot be written"),
         ("--record train.py", "would overwrite the script"),
+        ("--record main.py", "takes the CSV file to write, then the script"),
         ("--record out.csv --effort quick", "takes no --effort"),
     ],
 )

@@ -18,6 +18,8 @@ def start_recording(path: Path, script: str) -> Callable[[], None]:
     target = path.absolute()  # The program may change its folder.
     if target.resolve() == Path(script).resolve():
         raise UsageError(f"--record {path} would overwrite the script")
+    if target.suffix == ".py":  # FILE was forgotten, as in --record train.py config.py.
+        raise UsageError(f"--record takes the CSV file to write, then the script; got {path}")
     if target.is_dir() or not os.access(target if target.exists() else target.parent, os.W_OK):
         raise UsageError(f"{path}: cannot be written")
     # The hooks of a program that calls enable() itself would displace the recording's.
