@@ -237,6 +237,18 @@ def test_what_jax_prints_leads_back_to_the_layer():
     assert read(lowered.compile().as_text())[0]
 
 
+def test_a_transposed_layer_on_a_small_image_keeps_its_batch_and_filter():
+    text = (
+        "d = f32[64,8,8,256] convolution(f32[64,4,4,512] x, f32[4,4,512,256] w), "
+        "window={size=4x4 pad=2_2x2_2 lhs_dilate=2x2}, dim_labels=b01f_01io->b01f"
+    )
+
+    (layer,) = parse_workload(text.encode(), "m.txt")
+
+    assert (layer.input, layer.weight) == ((64, 256, 8, 8), (512, 256, 4, 4))
+    assert layer.direction == "backward_input"
+
+
 def test_the_gradients_of_a_strided_grouped_layer_are_its_own_directions():
     jax = pytest.importorskip("jax")
 

@@ -40,4 +40,15 @@ def _reading(conv: GeneralConvolution) -> Reading:
             return xlas
         if all(axis.taps <= _MOST_USUAL_TAPS for axis in conv.axes):
             return next(each for each in others if (each.direction, each.a) == ("forward", "lhs"))
+    if is_plain and _is_transposed(conv):
+        for each in readings(conv):
+            if (each.direction, each.a) == ("backward_input", "lhs"):
+                return each
     return shortlist(conv)[0]
+
+
+def _is_transposed(conv: GeneralConvolution) -> bool:
+    """Or a strided layer's input gradient. Padding as wide as the filter comes from neither."""
+    return any(a.lhs_dilation > 1 for a in conv.axes) and all(
+        a.stride == 1 and max(a.low, a.high) <= (a.taps - 1) * a.rhs_dilation for a in conv.axes
+    )
