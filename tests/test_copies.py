@@ -7,7 +7,6 @@ import emulator
 import pytest
 import torch
 
-from convtune import Problem
 from convtune.backends.base import Operands
 from convtune.backends.forms.copying import Copy
 from convtune.backends.forms.slabs import cut_into_slabs
@@ -27,10 +26,17 @@ each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def copy_of(view, kind="gather", dtype="float16", layout="channels_first", alignment=16):
-    """The problem only supplies the type and the layout."""
-    problem = Problem((2, 2, 2), (2, 2, 1), dtype=dtype, layout=layout, device="cpu")
     slot, inner = Slot.A if kind == "gather" else Slot.OUT, Offset(Slot.WORKSPACE, 0)
-    return Copy(problem, view, "channels_last", inner, slot, alignment, kind == "biased")
+    return Copy(
+        getattr(torch, dtype),
+        layout,
+        view,
+        "channels_last",
+        inner,
+        slot,
+        alignment,
+        kind == "biased",
+    )
 
 
 def turned_filter(shape, groups=1, reverses=True):
@@ -57,8 +63,8 @@ def run_on(device, launch, operands, workspace):
 
 
 def assert_copies_exactly(copy, device):
-    view, dtype = copy.view, copy.problem.dtype
-    strides = dense_strides(view.outer, copy.problem.layout)
+    view, dtype = copy.view, copy.dtype
+    strides = dense_strides(view.outer, copy.outer_layout)
 
     def tensors(outer_memory, inner_memory):
         outer = outer_memory.as_strided(view.outer, strides, GUARD)

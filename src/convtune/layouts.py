@@ -47,6 +47,10 @@ def in_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     return restrided(tensor, strides)
 
 
+def channel_sums(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.sum([0, *range(2, tensor.dim())])
+
+
 def memory_of(dense: torch.Tensor) -> torch.Tensor:
     return dense.as_strided([dense.numel()], [1])
 

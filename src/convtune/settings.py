@@ -88,7 +88,7 @@ def _boolean(given: object) -> bool:
     return _one_of(("0", "1", "true", "false"))(given) in ("1", "true")
 
 
-def _size(given: object) -> int:
+def parse_size(given: object) -> int:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)", str(given).strip().lower())
     if match is None:
         raise ValueError("a size of 0 or more, in bytes or with a unit (512MiB, 2GB)")
@@ -119,7 +119,7 @@ def _folder(given: object) -> Path:
 _PARSERS: Mapping[str, Callable[[object], Any]] = {
     "mode": _one_of(get_args(Mode)),
     "effort": _one_of(EFFORTS),
-    "workspace_limit": _size,
+    "workspace_limit": parse_size,
     "deterministic": _boolean,
     "cache_dir": _folder,
     "log": _path,

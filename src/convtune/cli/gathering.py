@@ -16,12 +16,12 @@ from convtune.cli import status
 from convtune.cli.batch import work_through
 from convtune.cli.labels import label
 from convtune.cli.memory import check_fits
-from convtune.cli.options import device_of, entries_of, settings_of
+from convtune.cli.options import device_of, entries_of, selection_of, settings_of
 from convtune.cli.parser import UsageError
 from convtune.cli.source_flags import SHAPE_FLAGS
 from convtune.cli.words import duration, printable
 from convtune.errors import ConvtuneError, ConvtuneWarning
-from convtune.formats.selection import Entry, Selection
+from convtune.formats.selection import Entry
 from convtune.hardware import hardware_of
 from convtune.notices import say
 from convtune.problem import Problem
@@ -68,7 +68,7 @@ def recorded(options: Namespace, paths: Sequence[Path], environment: str | None)
         run = choose_run(runs, environment)
     rates = _stated_rates(options) or rates_of(run)
     if not names_a_workload(options):
-        return Findings.of_selection(run, rates, _selection(options))
+        return Findings.of_selection(run, rates, replace(selection_of(options), bias=None))
     entries = entries_of(options, run.results[0].problem.device)
     findings = Findings.of_workload(run, rates, entries)
     if not findings.run.results:
@@ -135,12 +135,6 @@ def _stated_rates(options: Namespace) -> Rates | None:
     if not (bandwidth and (tensor or scalar)):
         raise UsageError("a floor needs --bandwidth, and --peak-tflops or --float32-tflops")
     return stated_rates(tensor or 0.0, scalar or 0.0, bandwidth)
-
-
-def _selection(options: Namespace) -> Selection:
-    lists = ("name", "family", "dtype", "layout", "direction")
-    chosen = {name: tuple(getattr(options, name) or ()) for name in lists}
-    return Selection(sample=options.sample, seed=options.seed, bias=None, **chosen)
 
 
 def _check_count(names: Sequence[str], most: int | None) -> None:

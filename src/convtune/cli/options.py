@@ -42,11 +42,11 @@ def layers_of(options: Namespace) -> list[Layer]:
             "the following arguments are required: WORKLOAD, or --input and --weight "
             f"(see convtune {options.command} --help)"
         )
-    return _selection(options).layers(_read(options.workloads, options) + shape)
+    return selection_of(options).layers(_read(options.workloads, options) + shape)
 
 
 def entries_of(options: Namespace, device: torch.device) -> list[Entry]:
-    selection, workloads, shape = _selection(options), options.workloads, _shape(options)
+    selection, workloads, shape = selection_of(options), options.workloads, _shape(options)
     if not workloads and not shape:
         name, dtype = default_workload(device)
         selection, workloads = replace(selection, dtype=selection.dtype or (dtype,)), [name]
@@ -72,7 +72,7 @@ def _shape(options: Namespace) -> list[Layer]:
     return [Layer.of("conv", **given)]
 
 
-def _selection(options: Namespace) -> Selection:
+def selection_of(options: Namespace) -> Selection:
     return Selection(
         name=tuple(options.name or ()),
         family=tuple(options.family or ()),

@@ -1,16 +1,15 @@
 """Reads and writes decision files. No fault of the disk stops the program."""
 
 import contextlib
+import functools
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from convtune import notices
 from convtune.decision import Decision
-from convtune.errors import summary
-from convtune.files import replacing
 from convtune.problem import Problem
-from convtune.store import machine, record
+from convtune.store import disk, machine, record
 from convtune.store.key import Key
 
 
@@ -24,24 +23,13 @@ class Store:
         return self.cache_dir / "decisions" / f"v{record.FORMAT}"
 
     def load(self, key: Key, problem: Problem) -> Decision | None:
-        path = self.folder / key.path
-        try:
-            return record.decode(json.loads(path.read_bytes()), key, problem)
-        except (FileNotFoundError, NotADirectoryError):
-            self._warn_if_stale(key)
-            return None
-        except (OSError, ValueError, RecursionError) as error:
-            message = f"ignoring the stored decision {path}: {summary(error)}"
-            notices.warn_once(f"read {self.folder}", message)
-            return None
+        decode = functools.partial(record.decode, key=key, problem=problem)
+        return disk.load(
+            "decision", self.folder, key.path, decode, lambda: self._warn_if_stale(key)
+        )
 
     def save(self, key: Key, decision: Decision) -> None:
-        try:
-            with replacing(self.folder / key.path) as draft:
-                draft.write_text(json.dumps(record.encode(key, decision)) + "\n")
-        except OSError as error:
-            message = f"decisions last only for this process: cannot write to {self.folder}"
-            notices.warn_once(f"write {self.folder}", f"{message} ({summary(error)})")
+        disk.save("decision", self.folder, key.path, record.encode(key, decision))
 
     def _warn_if_stale(self, key: Key) -> None:
         """Says why a problem that was tuned on this device before is a miss now."""

@@ -38,6 +38,11 @@ class Key:
         environment = environment_of(problem.device) | {"algorithms": sources_of(algorithms)}
         return cls(environment, scope, problem.to_json())
 
+    @property
+    def is_inner(self) -> bool:
+        """Whether its problem lies inside a form, and so is one that no user asked for."""
+        return bool(self.limits.get("nesting"))
+
     @functools.cached_property
     def path(self) -> Path:
         return Path(digest(self.environment), f"{digest([self.limits, self.problem])}.json")

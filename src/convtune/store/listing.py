@@ -32,8 +32,7 @@ class Entry:
 
     @property
     def inner(self) -> bool:
-        """Whether it is the inner problem of a form, which no user asked for."""
-        return self.key is not None and bool(self.key.limits.get("nesting"))
+        return self.key is not None and self.key.is_inner
 
 
 def entries(cache_dir: Path) -> Iterator[Entry]:

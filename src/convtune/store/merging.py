@@ -41,7 +41,7 @@ class Merge:
         for rule in contents.rules:
             self._add_rule(rule)
         # Inner problems go first, so that no reader finds a form without its inner decision.
-        for key, decision in sorted(contents.decisions, key=lambda pair: not _is_inner(pair[0])):
+        for key, decision in sorted(contents.decisions, key=lambda pair: not pair[0].is_inner):
             self._add_decision(key, decision)
         for key, verdict in contents.verdicts:
             self._add_verdict(key, verdict)
@@ -70,7 +70,7 @@ class Merge:
             action, reason = _without_own(error)
         else:
             action, reason = self._contest(own, decision)
-            if action == "kept" and _is_inner(key) and (both := _extended(own, decision)) != own:
+            if action == "kept" and key.is_inner and (both := _extended(own, decision)) != own:
                 action, reason, decision = "extended", "imported forms may rest on its trials", both
         self._note(Outcome("decision", path, action, reason), record.encode(key, decision))
 
@@ -114,7 +114,3 @@ def _extended(own: Decision, other: Decision) -> Decision:
     run_here = {t.chain for t in own.trials if t.failure is None or t.failure.kind != "skipped"}
     more = tuple(trial for trial in other.trials if trial.ok and trial.chain not in run_here)
     return replace(own, trials=own.trials + more)
-
-
-def _is_inner(key: Key) -> bool:
-    return bool(key.limits.get("nesting"))

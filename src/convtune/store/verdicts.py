@@ -1,15 +1,12 @@
 """Verdicts on disk: whether a framework's own convolution or one of its readings runs faster."""
 
 import dataclasses
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from convtune import notices
-from convtune.errors import summary
-from convtune.files import replacing
 from convtune.settings import EFFORTS, Effort
+from convtune.store import disk
 from convtune.store.key import Key
 from convtune.store.record import amount, check_format, field, key_of, optional
 
@@ -47,23 +44,10 @@ class Verdicts:
         return self.cache_dir / "verdicts" / f"v{FORMAT}"
 
     def load(self, key: Key) -> Verdict | None:
-        path = self.folder / key.path
-        try:
-            return decode(json.loads(path.read_bytes()), key)
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-        except (OSError, ValueError, RecursionError) as error:
-            message = f"ignoring the stored verdict {path}: {summary(error)}"
-            notices.warn_once(f"read {self.folder}", message)
-            return None
+        return disk.load("verdict", self.folder, key.path, lambda record: decode(record, key))
 
     def save(self, key: Key, verdict: Verdict) -> None:
-        try:
-            with replacing(self.folder / key.path) as draft:
-                draft.write_text(json.dumps(encode(key, verdict)) + "\n")
-        except OSError as error:
-            message = f"verdicts last only for this process: cannot write to {self.folder}"
-            notices.warn_once(f"write {self.folder}", f"{message} ({summary(error)})")
+        disk.save("verdict", self.folder, key.path, encode(key, verdict))
 
 
 def encode(key: Key, verdict: Verdict) -> dict[str, Any]:

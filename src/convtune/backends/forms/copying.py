@@ -4,15 +4,17 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from convtune.arithmetic import ceil_div
 from convtune.backends.forms.slabs import cut_into_slabs
 from convtune.backends.forms.views import View, offset_of
 from convtune.backends.kernels.launches import NULL, Fields, Launch, divisor
 from convtune.launch.program import Offset, Slot
 from convtune.layouts import MAX_ALIGNMENT, Layout, dense_strides
-from convtune.problem import Problem
 
 BUFFER_ALIGNMENT = 512  # That of PyTorch's allocator, which libraries are used to.
+VECTOR_DTYPE = torch.float32  # Four channels of int8 move as one such element, bit for bit.
 
 _THREADS = 256
 _CHANNEL_AXIS = 1
@@ -36,16 +38,12 @@ class _Walk(NamedTuple):
     is_checked: bool
 
 
-def in_words(problem: Problem) -> Problem:
-    """Stands in for a vectored problem in a Copy, which then moves each vector as one element."""
-    return Problem((1, 1, 1), (1, 1, 1), dtype="float32", device=problem.device)
-
-
 @dataclass(frozen=True)
 class Copy:
-    """`problem` is the outer one. `alignment` is that of the outer tensor's address."""
+    """`alignment` is that of the outer tensor's address."""
 
-    problem: Problem
+    dtype: torch.dtype
+    outer_layout: Layout
     view: View
     inner_layout: Layout
     inner: Offset
@@ -61,7 +59,7 @@ class Copy:
         view = self.view
         reached = [axis for axis, margins in view.margins.items() if any(margins)]
         checked = list(dict.fromkeys([_CHANNEL_AXIS] * self.adds_bias + reached))
-        strides = dense_strides(view.outer, self.problem.layout)
+        strides = dense_strides(view.outer, self.outer_layout)
 
         def move(inner: int, moves: dict[int, int]) -> tuple[int, ...]:
             return inner, offset_of(moves, strides), *([moves.get(a, 0) for a in checked] or [0])
@@ -80,7 +78,7 @@ class Copy:
         moves = [(1, plane, int(self.adds_bias)), (channels, 1, 0), (channels * plane,) * 2 + (0,)]
         if [digit.move for digit in walk.digits] != moves[: len(walk.digits)]:
             return None
-        chunk = MAX_ALIGNMENT // self.problem.dtype.itemsize
+        chunk = MAX_ALIGNMENT // self.dtype.itemsize
         patches_are_wide = plane % chunk == 0
         if patches_are_wide or channels % chunk or self.alignment < MAX_ALIGNMENT:
             return None
@@ -95,13 +93,13 @@ class Copy:
         }
         counts = {"bundles_per_entry": divisor(channels // chunk), "bundles": slabs.total}
         grid = slabs.blocks, slabs.threads, slabs.shared_bytes
-        return Launch("slabs.cu", self.problem.dtype, constants, *grid, self._addresses() | counts)
+        return Launch("slabs.cu", self.dtype, constants, *grid, self._addresses() | counts)
 
     def _in_patches(self, walk: _Walk) -> Launch:
         (digits, start, sizes, is_checked), mirrored = _forwards(walk)
         contiguous = next((d for d in digits if d.move[1] == 1), digits[0])
         run = self._run(contiguous, digits, start, sizes)
-        lines = math.gcd(digits[0].size, MAX_ALIGNMENT // self.problem.dtype.itemsize)
+        lines = math.gcd(digits[0].size, MAX_ALIGNMENT // self.dtype.itemsize)
         if contiguous is digits[0]:
             run, lines = (run, 1) if 2 * run >= lines else (1, lines)
         elif lines == 1:
@@ -128,7 +126,7 @@ class Copy:
             "threads": threads,
         }
         blocks = ceil_div(threads, _THREADS)
-        return Launch("rearrange.cu", self.problem.dtype, constants, blocks, _THREADS, 0, arguments)
+        return Launch("rearrange.cu", self.dtype, constants, blocks, _THREADS, 0, arguments)
 
     def _constants(self) -> dict[str, object]:
         return {"GATHERS": self.outer != Slot.OUT, "HAS_BIAS": self.adds_bias}
@@ -146,7 +144,7 @@ class Copy:
         others = [start, *(digit.move for digit in digits if digit is not contiguous)]
         moved = [i for i, step in enumerate(contiguous.move) if i and step]
         multiples = [move[i] for move in others for i in moved] + [sizes[i - 2] for i in moved[1:]]
-        return math.gcd(self.alignment // self.problem.dtype.itemsize, contiguous.size, *multiples)
+        return math.gcd(self.alignment // self.dtype.itemsize, contiguous.size, *multiples)
 
 
 def _merged(digits: list[_Digit]) -> list[_Digit]:

@@ -14,16 +14,16 @@ from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, 
 from convtune.backends.forms.copying import BUFFER_ALIGNMENT, Copy
 from convtune.backends.forms.nesting import inner_plan, nesting_objection
 from convtune.backends.forms.views import View
-from convtune.backends.kernels import launches, loading
+from convtune.backends.forms.wrapping import calls_around
+from convtune.backends.kernels import launches
 from convtune.backends.kernels.algorithm import beyond_kernels
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Config
 from convtune.hardware import hardware_of
 from convtune.launch import driver
-from convtune.launch.program import Call, Offset, Slot, relocated
+from convtune.launch.program import Offset, Slot
 from convtune.layouts import MAX_ALIGNMENT, dense_strides
 from convtune.problem import Problem, by_direction
-from convtune.threads import parallel_map
 
 _SLOTS = (Slot.A, Slot.B, Slot.OUT)
 
@@ -78,7 +78,8 @@ class Rewrite:
         alignments = (*self.outer.alignment, MAX_ALIGNMENT)
         return [
             Copy(
-                self.outer,
+                self.outer.dtype,
+                self.outer.layout,
                 self.views[i],
                 self.inner.layout,
                 Offset(Slot.WORKSPACE, sum(self.buffer_bytes[:i])),
@@ -151,22 +152,13 @@ class Form(Algorithm):
 
 
 def _compose(rewrite: Rewrite, inner: ProgramPlan, limits: Limits) -> ProgramPlan:
-    problem, copies, own_bytes = rewrite.outer, rewrite.copies(), sum(rewrite.buffer_bytes)
-
-    def calls_for(launch: launches.Launch) -> list[Call]:
-        return loading.calls(launch, problem.device, limits.kernel_dir)
-
-    gathers = launches.side_by_side([copy.launch() for copy in copies[:2] if copy])
-    loaded = parallel_map(calls_for, [*gathers, *([copies[2].launch()] if copies[2] else [])])
-    first = [call for calls in loaded[: len(gathers)] for call in calls]
-    last = loaded[-1] if copies[2] else []
-    if rewrite.copied[2] and not rewrite.views[2].covers:
-        last.insert(
-            0, driver.zero_call(Slot.OUT, math.prod(problem.shapes[2]) * problem.dtype.itemsize)
-        )
-    places = {copy.outer: copy.inner for copy in copies if copy}
-    middle = relocated(inner.calls, places | {Slot.WORKSPACE: Offset(Slot.WORKSPACE, own_bytes)})
-    calls, workspace = [*first, *middle, *last], own_bytes + inner.workspace_bytes
+    problem, own_bytes = rewrite.outer, sum(rewrite.buffer_bytes)
+    result_bytes = math.prod(problem.shapes[2]) * problem.dtype.itemsize
+    has_gaps = rewrite.copied[2] and not rewrite.views[2].covers
+    clearing = [driver.zero_call(Slot.OUT, result_bytes)] if has_gaps else []
+    copies = [copy for copy in rewrite.copies() if copy]
+    calls = calls_around(inner, copies, own_bytes, limits.kernel_dir, clearing)
+    workspace = own_bytes + inner.workspace_bytes
     return ProgramPlan(problem, calls, workspace, rewrite.adds_bias, owns=inner)
 
 

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 from convtune.arithmetic import round_up
 from convtune.backends.base import Algorithm, Declined, Limits, Plan, not_on_nvidia
-from convtune.backends.forms.copying import BUFFER_ALIGNMENT, Copy, in_words
+from convtune.backends.forms.copying import BUFFER_ALIGNMENT, VECTOR_DTYPE, Copy
 from convtune.backends.forms.nesting import inner_plan, nesting_objection
 from convtune.backends.forms.views import unchanged
-from convtune.backends.kernels import launches, loading
+from convtune.backends.forms.wrapping import calls_around
+from convtune.backends.kernels import launches
 from convtune.backends.kernels.algorithm import beyond_kernels
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Config
 from convtune.hardware import hardware_of
-from convtune.launch.program import Call, Offset, Slot, relocated
+from convtune.launch.program import Offset, Slot
 from convtune.layouts import MAX_ALIGNMENT, VECTOR
 from convtune.problem import Problem
 
@@ -41,23 +42,14 @@ class Unvectored(Algorithm):
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
         if isinstance(declined := self.configs(problem, limits), Declined):
             return declined
-        (*gathers, scatter), own_bytes = copies_of(problem)
+        copies, own_bytes = copies_of(problem)
         inner = problem.without_vectors().replace(alignment=[MAX_ALIGNMENT] * 2)
         if isinstance(solved := inner_plan(inner, limits, own_bytes, True), Declined):
             return solved
         if not isinstance(solved.plan, ProgramPlan):
             return Declined(f"gains nothing around {solved.chain}")
-
-        def calls(each: Sequence[launches.Launch]) -> list[Call]:
-            return [
-                c for one in each for c in loading.calls(one, problem.device, limits.kernel_dir)
-            ]
-
-        places = {copy.outer: copy.inner for copy in (*gathers, scatter)}
-        places[Slot.WORKSPACE] = Offset(Slot.WORKSPACE, own_bytes)
-        first = calls(launches.side_by_side([copy.launch() for copy in gathers]))
-        whole = [*first, *relocated(solved.plan.calls, places), *calls([scatter.launch()])]
-        plan = ProgramPlan(problem, whole, own_bytes + solved.workspace_bytes, True, solved.plan)
+        calls = calls_around(solved.plan, copies, own_bytes, limits.kernel_dir)
+        plan = ProgramPlan(problem, calls, own_bytes + solved.workspace_bytes, True, solved.plan)
         plan.inner = solved.chain
         return plan
 
@@ -73,6 +65,8 @@ def copies_of(problem: Problem) -> tuple[list[Copy], int]:
     for slot, (count, channels, *sizes) in shapes.items():
         view, buffer = unchanged((count, channels // VECTOR, *sizes)), Offset(Slot.WORKSPACE, used)
         aligned = alignments.get(slot, MAX_ALIGNMENT)
-        copies.append(Copy(in_words(problem), view, "channels_last", buffer, slot, aligned))
+        copies.append(
+            Copy(VECTOR_DTYPE, problem.layout, view, "channels_last", buffer, slot, aligned)
+        )
         used += round_up(VECTOR * math.prod(view.shape), BUFFER_ALIGNMENT)
     return copies, used

@@ -4,7 +4,7 @@ import math
 
 from convtune.arithmetic import round_up
 from convtune.backends.base import Declined
-from convtune.backends.forms.copying import BUFFER_ALIGNMENT, Copy, in_words
+from convtune.backends.forms.copying import BUFFER_ALIGNMENT, VECTOR_DTYPE, Copy
 from convtune.backends.forms.views import View, along, plain_axes
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS
 from convtune.backends.kernels.launches import Launch, side_by_side
@@ -20,7 +20,8 @@ class ChannelsInnermost:
     def __init__(self, problem: Problem) -> None:
         source, weight = problem.shapes[:2]
         self.channels = padded = round_up(source[1], MAX_ALIGNMENT // problem.dtype.itemsize)
-        self._problem = in_words(problem) if problem.vectored else problem
+        self._dtype = VECTOR_DTYPE if problem.vectored else problem.dtype
+        self._layout = problem.layout
         if problem.vectored:
             source, weight = ((n, count // VECTOR, *sizes) for n, count, *sizes in (source, weight))
             padded //= VECTOR
@@ -47,10 +48,12 @@ class ChannelsInnermost:
         return moving + hardware.launch_seconds / 2 * bool(self._copies)
 
     def _place(self, view: View, slot: Slot, alignment: int) -> Offset:
-        if alignment == MAX_ALIGNMENT and view.is_identity(self._problem.layout, "channels_last"):
+        if alignment == MAX_ALIGNMENT and view.is_identity(self._layout, "channels_last"):
             return Offset(slot, 0)
         buffer = Offset(Slot.WORKSPACE, self.workspace_bytes)
-        self._copies.append(Copy(self._problem, view, "channels_last", buffer, slot, alignment))
-        size = math.prod(view.shape) * self._problem.dtype.itemsize
+        self._copies.append(
+            Copy(self._dtype, self._layout, view, "channels_last", buffer, slot, alignment)
+        )
+        size = math.prod(view.shape) * self._dtype.itemsize
         self.workspace_bytes += round_up(size, BUFFER_ALIGNMENT)
         return buffer

@@ -5,8 +5,7 @@ from argparse import Namespace
 from convtune.cli import status, words
 from convtune.cli.output import print_json, print_line
 from convtune.cli.parser import UsageError
-from convtune.errors import InvalidSetting
-from convtune.settings import Settings
+from convtune.settings import Settings, parse_size
 from convtune.store import cleaning
 from convtune.store.cleaning import File
 
@@ -22,11 +21,9 @@ def clear(options: Namespace, settings: Settings) -> int:
 
 
 def _bytes(text: str) -> int:
-    """Spelled as the workspace limit is."""
     try:
-        return Settings.of(workspace_limit=text).workspace_limit
-    except InvalidSetting:
-        rule = "a size of 0 or more, in bytes or with a unit (512MiB, 2GB)"
+        return parse_size(text)
+    except ValueError as rule:
         raise UsageError(f"--max-size must be {rule}, got {text!r}") from None
 
 

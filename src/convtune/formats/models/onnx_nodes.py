@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from convtune.arguments import per_axis
+from convtune.arithmetic import ceil_div
 from convtune.formats.fitting import Axis, check_rank, fitted_layer
 from convtune.formats.layer import Layer
 
@@ -44,7 +45,7 @@ def onnx_layer(
                 outputs = per_axis("output_shape", wanted, rank)[i] if wanted else size * step
                 low = _low(whole - outputs, auto)
         elif auto.startswith("SAME"):
-            outputs = -(-size // step)
+            outputs = ceil_div(size, step)
             low = _low((outputs - 1) * step + reach - size, auto)
         else:
             outputs = (size + total - reach) // step + 1

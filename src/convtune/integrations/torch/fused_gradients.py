@@ -6,6 +6,7 @@ import torch
 
 from convtune.integrations.torch.fused_call import FusedCall, scaled
 from convtune.integrations.torch.operator import convolve
+from convtune.layouts import channel_sums
 
 _TENSORS = ("input", "weight", "bias", "side", "scales", "side_scales")
 
@@ -40,7 +41,7 @@ def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         if wanted["weight"]:
             results["weight"] = _convolve(call, x, of_sums, "backward_filter", weight.shape)
     if wanted["bias"]:
-        results["bias"] = _channel_sums(gradient)
+        results["bias"] = channel_sums(gradient)
     if wanted["side"]:
         results["side"] = scaled(gradient, call.side_scale, call.side_scales)
     wide = torch.promote_types(x.dtype, torch.float32)
@@ -48,10 +49,10 @@ def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         if x.dtype == torch.float16:  # Sums that are yet to be scaled may overflow it.
             x, weight = x.float(), weight.float()
         sums = _convolve(call, x, weight, "forward", gradient.shape)
-        results["scales"] = _channel_sums(gradient.to(wide) * sums).to(call.scales.dtype)
+        results["scales"] = channel_sums(gradient.to(wide) * sums).to(call.scales.dtype)
     if wanted["side_scales"] and call.side is not None:
         products = gradient.to(wide) * call.side
-        results["side_scales"] = _channel_sums(products).to(call.side_scales.dtype)
+        results["side_scales"] = channel_sums(products).to(call.side_scales.dtype)
     return tuple(results.get(name) for name in wanted)
 
 
@@ -84,7 +85,3 @@ def _convolve(call: FusedCall, a: torch.Tensor, b: torch.Tensor, direction: str,
         return a.new_zeros(shape)
     window = (call.stride, call.low, call.high, call.dilation, call.groups, call.channels_last)
     return convolve(a, b, None, direction, shape, *window, call.algorithm, False)
-
-
-def _channel_sums(x: torch.Tensor) -> torch.Tensor:
-    return x.sum([0, *range(2, x.dim())])

@@ -14,6 +14,7 @@ from convtune.backends import stock
 from convtune.integrations.torch import problems
 from convtune.integrations.torch.problems import Task, Window
 from convtune.integrations.torch.routes import Route, Sketch, Tensors, describe
+from convtune.layouts import channel_sums
 from convtune.runtime import decisions, state
 
 _MOST_ROUTES = 1 << 14
@@ -66,7 +67,7 @@ def convolution_backward(
         sums = grad_output.new_empty(grad_output.shape[1]) if for_weight.task.bias else None
         results[1:] = for_weight.run(arranged, sums)[2:4]
         if wanted[2] and sums is None:
-            results[2] = arranged[0].sum([0, *range(2, grad_output.dim())])
+            results[2] = channel_sums(arranged[0])
     return results, route
 
 

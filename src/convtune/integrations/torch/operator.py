@@ -12,7 +12,14 @@ import torch
 from convtune import torch_flags
 from convtune.backends.base import Operands
 from convtune.integrations.torch import plans
-from convtune.layouts import Layout, alignment_of, dense_strides, in_layout, is_misaligned
+from convtune.layouts import (
+    Layout,
+    alignment_of,
+    channel_sums,
+    dense_strides,
+    in_layout,
+    is_misaligned,
+)
 from convtune.problem import Problem
 
 _problem = functools.lru_cache(1 << 12)(Problem)
@@ -92,7 +99,7 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
             shape = (a, b)[index].shape
             results[index] = convolve(*operands, direction, shape, *ctx.window, False)
     if ctx.needs_input_grad[2]:
-        results[2] = gradient.sum([0, *range(2, gradient.dim())])
+        results[2] = channel_sums(gradient)
     return tuple(results)
 
 

@@ -1,0 +1,39 @@
+"""One JSON file of the store, read or written. No fault of the disk stops the program."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from convtune import notices
+from convtune.errors import summary
+from convtune.files import replacing
+
+T = TypeVar("T")
+
+
+def load(
+    kind: str,
+    folder: Path,
+    name: Path,
+    decode: Callable[[object], T],
+    if_absent: Callable[[], None] = lambda: None,
+) -> T | None:
+    """`kind` is what the warning calls the file. A folder gives one warning."""
+    try:
+        return decode(json.loads((folder / name).read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        if_absent()
+    except (OSError, ValueError, RecursionError) as error:
+        message = f"ignoring the stored {kind} {folder / name}: {summary(error)}"
+        notices.warn_once(f"read {folder}", message)
+    return None
+
+
+def save(kind: str, folder: Path, name: Path, encoded: object) -> None:
+    try:
+        with replacing(folder / name) as draft:
+            draft.write_text(json.dumps(encoded) + "\n")
+    except OSError as error:
+        message = f"{kind}s last only for this process: cannot write to {folder}"
+        notices.warn_once(f"write {folder}", f"{message} ({summary(error)})")
