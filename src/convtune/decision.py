@@ -40,6 +40,7 @@ class Trial:
     error: float | None = None
     failure: Failure | None = None
     inner: str | None = None
+    spreads_nan: bool = False
 
     @property
     def ok(self) -> bool:

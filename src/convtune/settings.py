@@ -1,5 +1,6 @@
 """Settings, read from arguments and the environment and validated once."""
 
+import contextlib
 import os
 import re
 import sys
@@ -38,6 +39,11 @@ class Settings:
     winograd_nonfused: bool = True
     launcher: Launcher = "auto"
     verbose: bool = True
+    contain_nan: bool = False
+    tuning_share: float = 0.05
+    background: bool = True
+    store_limit: int = 1 << 30
+    cluster: bool = True
 
     @classmethod
     def of(cls, **arguments: object) -> Self:
@@ -88,6 +94,13 @@ def _boolean(given: object) -> bool:
     return _one_of(("0", "1", "true", "false"))(given) in ("1", "true")
 
 
+def _share(given: object) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(str(given))) <= 1:
+            return share
+    raise ValueError("a number from 0 to 1")
+
+
 def parse_size(given: object) -> int:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?(b?)", str(given).strip().lower())
     if match is None:
@@ -126,6 +139,11 @@ _PARSERS: Mapping[str, Callable[[object], Any]] = {
     "winograd_nonfused": _boolean,
     "launcher": _one_of(get_args(Launcher)),
     "verbose": _boolean,
+    "contain_nan": _boolean,
+    "tuning_share": _share,
+    "background": _boolean,
+    "store_limit": parse_size,
+    "cluster": _boolean,
 }
 
 # TensorFlow's determinism variables can only ask for it: 0 leaves the choice to the next source.

@@ -26,6 +26,7 @@ class Limits:
     workspace_bytes: int = 4 << 30
     deterministic: bool = False
     winograd_nonfused: bool = True
+    contain_nan: bool = False  # Whether plans that spread NaN are out.
     effort: Effort = "normal"
     kernel_dir: Path | None = None  # Where compiled kernels are kept.
     nesting: int = 0  # How many forms are around the problem.
@@ -71,6 +72,7 @@ class Plan(ABC):
     needs_python: ClassVar[bool] = True  # False if the native launcher can run it alone.
     launch_seconds: float = 0.0  # If it can, the least time that its C calls have taken so far.
     inner: str | None = None  # For a form, what runs its inner problem.
+    spreads_nan: bool = False  # Whether a NaN or infinity can reach results beyond its window.
 
     @abstractmethod
     def run(self, operands: Operands) -> Operands:

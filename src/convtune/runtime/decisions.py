@@ -111,6 +111,7 @@ def limits_of(settings: Settings) -> Limits:
         workspace_bytes=settings.workspace_limit,
         deterministic=torch_flags.wants_determinism() if chosen is None else chosen,
         winograd_nonfused=settings.winograd_nonfused,
+        contain_nan=settings.contain_nan,
         effort=settings.effort,
         kernel_dir=settings.cache_dir / "kernels",
         solve=functools.partial(_solve_inner, settings),

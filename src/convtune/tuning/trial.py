@@ -64,7 +64,15 @@ def prepare(algorithm: Algorithm, problem: Problem, config: Config, limits: Limi
         candidate.plan = plan
         candidate.update(inner=plan.inner)
         _set_workspace(candidate, plan.workspace_bytes or 0, limits)
+        if plan.spreads_nan:
+            _mark_as_spreading(candidate, limits)
     return candidate
+
+
+def _mark_as_spreading(candidate: Candidate, limits: Limits) -> None:
+    candidate.update(spreads_nan=True)
+    if limits.contain_nan:
+        candidate.fail(Failure("spreads NaN beyond its window, and contain_nan is on", "declined"))
 
 
 def _set_workspace(candidate: Candidate, size: int, limits: Limits) -> None:

@@ -1,0 +1,198 @@
+"""Notes that outlive a process: which candidate it was running when it died.
+
+A note is one line of JSON. Whatever follows that line is proof of a crash. Without proof, the
+process may simply have been killed.
+"""
+
+import contextlib
+import faulthandler
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from convtune.store import record
+
+FORMAT = 1
+
+_SILENT_SECONDS = 600  # After this long on one candidate, another host's process counts as dead.
+_HEEDED = ".heeded"
+
+
+@dataclass(frozen=True)
+class Note:
+    """A `config` of None stands for all of the algorithm's, which were compiling side by side."""
+
+    environment: str
+    problem: dict[str, Any]
+    algorithm: str
+    version: str
+    config: dict[str, int] | None
+
+
+@dataclass(frozen=True)
+class Death:
+    note: Note
+    proof: str
+    path: Path | None = None
+
+    @property
+    def was_heeded(self) -> bool:
+        """Whether a tuning has skipped the candidate because of it."""
+        return self.path is not None and self.path.stem.endswith(_HEEDED)
+
+    def heed(self) -> None:
+        if self.path is not None:
+            with contextlib.suppress(OSError):
+                self.path.rename(self.path.with_stem(self.path.stem + _HEEDED))
+
+    def withdraw(self) -> None:
+        if self.path is not None:
+            with contextlib.suppress(OSError):
+                self.path.unlink()
+
+
+# Told of each note as it is written, and of None when no candidate is running any more.
+listeners: list[Callable[[Note | None], object]] = []
+# What a supervisor saw of this process's predecessors. It holds even where nothing can be written.
+reported: list[Death] = []
+
+
+def folder(cache_dir: Path) -> Path:
+    return cache_dir / "crashes" / f"v{FORMAT}"
+
+
+def deaths(cache_dir: Path) -> list[Death]:
+    """The notes of processes that are gone."""
+    try:
+        paths = sorted(folder(cache_dir).glob("*.json"))
+    except OSError:
+        paths = []
+    return [*reported, *filter(None, map(_death_in, paths))]
+
+
+def prove(cache_dir: Path, process: int, proof: str) -> None:
+    """For a supervisor, which knows how its worker ended."""
+    for path in folder(cache_dir).glob(f"{_host()}-{process}-*.json"):
+        with contextlib.suppress(OSError), path.open("a") as file:
+            if path.stat().st_size:
+                file.write(proof)
+
+
+class Notebook:
+    """One thread's note. No fault of the disk stops the program."""
+
+    def __init__(self, cache_dir: Path) -> None:
+        self._path = folder(cache_dir) / f"{_host()}-{os.getpid()}-{uuid.uuid4().hex}.json"
+        self._writer = {"host": _host(), "process": os.getpid(), "start": _start_of(os.getpid())}
+        self._file: int | None = None
+        self.note: Note | None = None
+        self.is_sealed = False
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        with contextlib.suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        try:
+            with _fatal_signals_to(self._file):
+                yield
+        finally:
+            if self._file is not None:
+                with contextlib.suppress(OSError):
+                    os.close(self._file)
+                    if not self.is_sealed:
+                        self._path.unlink()
+
+    def write(self, note: Note | None) -> None:
+        if self.is_sealed:
+            return
+        self.note = note
+        for listen in listeners:
+            listen(note)
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._file, 0)
+        if note is not None:
+            self._append(json.dumps({"format": FORMAT} | vars(note) | self._writer) + "\n")
+
+    def seal(self, proof: str) -> None:
+        """Keeps the present note, for a fault that the process outlives but its device does not."""
+        if not self.is_sealed and self.note is not None:
+            self._append(proof)
+            self.is_sealed = True
+
+    def _append(self, text: str) -> None:
+        if self._file is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._file, text.encode())
+
+
+def encode(note: Note) -> dict[str, Any]:
+    return asdict(note)
+
+
+def decode(data: object) -> Note:
+    return Note(
+        record.field(data, "environment", str),
+        record.field(data, "problem", dict),
+        record.field(data, "algorithm", str),
+        record.field(data, "version", str),
+        record.optional(data, "config", dict),
+    )
+
+
+_handler_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _fatal_signals_to(file: int | None) -> Iterator[None]:
+    """Unless the program has its own use for Python's fault handler, which cannot be put back."""
+    with _handler_lock:
+        if is_ours := file is not None and not faulthandler.is_enabled():
+            assert file is not None
+            faulthandler.enable(file, all_threads=False)
+    try:
+        yield
+    finally:
+        if is_ours:
+            faulthandler.disable()
+
+
+def _death_in(path: Path) -> Death | None:
+    """None also for a note that is cut short: its writer was between two candidates."""
+    try:
+        line, _, rest = path.read_text(errors="replace").partition("\n")
+        record.check_format(data := json.loads(line), FORMAT)
+        proof = rest.strip().partition("\n")[0].removeprefix("Fatal Python error: ")[:200]
+        if proof or _is_gone(data, path):
+            return Death(decode(data), proof, path)
+    except (OSError, ValueError, RecursionError):
+        pass
+    return None
+
+
+def _is_gone(writer: object, path: Path) -> bool:
+    start = record.optional(writer, "start", str)
+    if record.field(writer, "host", str) == _host() and start is not None:
+        return _start_of(record.field(writer, "process", int)) != start
+    return time.time() - path.stat().st_mtime > _SILENT_SECONDS
+
+
+def _start_of(process: int) -> str | None:
+    """Tells a live process from a later one with the same number. None without Linux's /proc."""
+    try:
+        state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state in "ZX" else fields[18]
+
+
+def _host() -> str:
+    return "".join(c if c.isalnum() else "_" for c in socket.gethostname())
