@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from convtune.backends.base import Algorithm, Declined, Limits, Plan
+from convtune.backends.containment import spreading_objection
 from convtune.backends.cudnn import library as cudnn
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Config
@@ -48,6 +49,7 @@ _DEFAULT_MATH, _TENSOR_CORE_MATH, _FMA_MATH = 0, 1, 3
 class Classic(Algorithm):
     def __init__(self, name: str) -> None:
         self.name = name
+        self._spreads_nan = name.startswith(("FFT", "WINOGRAD"))
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         plan = self.prepare(problem, {}, limits)  # As cheap as any other way to ask cuDNN.
@@ -65,7 +67,9 @@ class Classic(Algorithm):
                 workspace = described.workspace_bytes(number)
         except (LibraryError, AttributeError) as error:  # The interface is deprecated, and may go.
             return Declined(f"cuDNN does not run it on this problem: {error}")
-        return ProgramPlan(problem, described.calls(number, workspace), workspace, owns=described)
+        plan = ProgramPlan(problem, described.calls(number, workspace), workspace, owns=described)
+        plan.spreads_nan = self._spreads_nan
+        return plan
 
     def fastest_possible(self, problem: Problem) -> float:
         if self.name.startswith("FFT"):
@@ -74,6 +78,8 @@ class Classic(Algorithm):
 
     def _objection(self, problem: Problem, limits: Limits) -> Declined | None:
         if self.name in _GENERAL and (declined := cudnn.too_slow_to_try(problem)):
+            return declined
+        if declined := spreading_objection(self._spreads_nan, limits):
             return declined
         names = _INTERFACES[problem.direction].algorithms
         largest = max(map(math.prod, problem.shapes))

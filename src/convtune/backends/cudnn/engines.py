@@ -14,7 +14,7 @@ import torch
 from convtune.backends.base import Algorithm, Declined, Limits, Plan
 from convtune.backends.cudnn import descriptors, library
 from convtune.backends.cudnn.addresses import AligningPlan
-from convtune.backends.cudnn.graph import Choice, Engine, Graph, Heuristic, Note
+from convtune.backends.cudnn.graph import NONFUSED_WINOGRAD, Choice, Engine, Graph, Heuristic, Note
 from convtune.backends.cudnn.operations import has_precompiled_pattern
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Config
@@ -23,7 +23,6 @@ from convtune.hardware import hardware_of
 from convtune.launch import driver
 from convtune.problem import Problem
 
-_NONFUSED_WINOGRAD = {Note.WINOGRAD_TILE_4, Note.WINOGRAD_TILE_6, Note.WINOGRAD_TILE_13}
 _REFINED_ENGINES = 2
 _COMPILED_IF_FUSED = {"quick": 3, "normal": 3, "thorough": 16}
 
@@ -64,15 +63,17 @@ class Engines(Algorithm):
         try:
             with torch.cuda.device(problem.device):
                 graph = _graph(problem)
-                if objection := self._objection(graph.engine(choice.engine), problem, limits):
+                engine = graph.engine(choice.engine)
+                if objection := self._objection(engine, problem, limits):
                     return Declined(objection)
                 plan = graph.plan(choice)
                 workspace = plan.number(descriptors.PLAN_WORKSPACE)
         except LibraryError as error:
             return Declined(f"cuDNN has no such plan: {error}")
-        if problem.is_fused:
-            return AligningPlan(problem, graph.calls(plan), workspace, owns=plan)
-        return ProgramPlan(problem, graph.calls(plan), workspace, owns=plan)
+        kind = AligningPlan if problem.is_fused else ProgramPlan
+        ready = kind(problem, graph.calls(plan), workspace, owns=plan)
+        ready.spreads_nan = engine.spreads_nan
+        return ready
 
     def refine(
         self, problem: Problem, ranked: Sequence[Config], limits: Limits
@@ -103,8 +104,11 @@ class Engines(Algorithm):
             "rounds its inputs to a narrower type": Note.DOWN_CONVERTS_INPUTS in engine.notes,
             "uses TF32, which is off": strict_float32 and Note.TENSOR_CORE in engine.notes,
             "is not deterministic": limits.deterministic and Note.NONDETERMINISTIC in engine.notes,
+            "spreads NaN beyond its window, and contain_nan is on": (
+                limits.contain_nan and engine.spreads_nan
+            ),
             "is non-fused Winograd, which is off": (
-                not limits.winograd_nonfused and bool(_NONFUSED_WINOGRAD & engine.notes)
+                not limits.winograd_nonfused and bool(NONFUSED_WINOGRAD & engine.notes)
             ),
         }
         return next((f"the engine {rule}" for rule, broken in rules.items() if broken), None)

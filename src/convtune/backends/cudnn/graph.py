@@ -27,10 +27,15 @@ class Heuristic(enum.IntEnum):
 class Note(enum.IntEnum):
     TENSOR_CORE = 0
     DOWN_CONVERTS_INPUTS = 1
+    FFT = 3
     NONDETERMINISTIC = 4
+    WINOGRAD = 5
     WINOGRAD_TILE_4 = 6
     WINOGRAD_TILE_6 = 7
     WINOGRAD_TILE_13 = 8
+
+
+NONFUSED_WINOGRAD = frozenset({Note.WINOGRAD_TILE_4, Note.WINOGRAD_TILE_6, Note.WINOGRAD_TILE_13})
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,10 @@ class Engine:
     descriptor: Descriptor
     notes: frozenset[int]
     compiles: bool
+
+    @property
+    def spreads_nan(self) -> bool:
+        return bool(self.notes & {Note.FFT, Note.WINOGRAD, *NONFUSED_WINOGRAD})
 
     @functools.cached_property
     def knobs(self) -> Mapping[int, range]:

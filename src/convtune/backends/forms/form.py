@@ -11,6 +11,7 @@ import torch
 
 from convtune.arithmetic import round_up
 from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, finish_bias
+from convtune.backends.containment import spreading_objection
 from convtune.backends.forms.copying import BUFFER_ALIGNMENT, Copy
 from convtune.backends.forms.nesting import inner_plan, nesting_objection
 from convtune.backends.forms.views import View
@@ -73,6 +74,13 @@ class Rewrite:
         writes_all = self.copied[2] and self.views[2].covers
         return self.outer.bias and writes_all and self.outer.direction != "backward_filter"
 
+    @property
+    def spreads_nan(self) -> bool:
+        """Zero taps, and the zeros between merged groups, meet data. Zero channels meet zeros."""
+        if self.outer.direction == "backward_filter":
+            return False
+        return any(any(pair) for axis, pair in self.views[1].margins.items() if axis not in (0, 1))
+
     def copies(self) -> list[Copy | None]:
         """For a, b and out. Their buffers lie side by side at the start of the workspace."""
         alignments = (*self.outer.alignment, MAX_ALIGNMENT)
@@ -122,7 +130,11 @@ class Form(Algorithm):
         return False
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
-        return nesting_objection(limits, self.deepest) or self.options(problem)
+        options = nesting_objection(limits, self.deepest) or self.options(problem)
+        if isinstance(options, Declined) or not limits.contain_nan:
+            return options
+        contained = [config for config in options if not self.rewrite(problem, config).spreads_nan]
+        return spreading_objection(not contained, limits) or contained
 
     def fastest_possible(self, problem: Problem) -> float:
         if isinstance(options := self.options(problem), Declined):
@@ -148,6 +160,7 @@ class Form(Algorithm):
         else:
             plan = _TensorForm(rewrite, inner)
         plan.inner = solved.chain
+        plan.spreads_nan = rewrite.spreads_nan or inner.spreads_nan
         return plan
 
 

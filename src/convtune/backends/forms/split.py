@@ -84,6 +84,7 @@ class Split(Algorithm):
         whole = _SplitPlan(problem, pieces, {inner: each.plan for inner, each in inners.items()})
         whole.inner = " and ".join(dict.fromkeys(each.chain for each in inners.values()))
         whole.workspace_bytes = own_bytes + max(each.workspace_bytes for each in inners.values())
+        whole.spreads_nan = any(each.plan.spreads_nan for each in inners.values())
         return whole
 
 

@@ -64,6 +64,7 @@ class Unfused(Algorithm):
             return solved
         plan = _followed_by_epilogue(problem, solved.plan, limits)
         plan.inner = solved.chain
+        plan.spreads_nan = solved.plan.spreads_nan
         return plan
 
 

@@ -300,6 +300,10 @@ class Banded(KernelAlgorithm):
     convolution = _Convolution
     filter_gradient = _FilterGradient
 
+    def spreads_nan(self, problem: Problem) -> bool:
+        """Along a row, through the zeros beside the band."""
+        return problem.direction != "backward_filter"
+
     def objection(self, problem: Problem) -> Declined | None:
         if (taps := math.prod(problem.weight[2:])) < _FEWEST_TAPS:
             return Declined(f"needs a filter of at least {_FEWEST_TAPS} taps, got {taps}")

@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 
 from convtune.backends.base import Algorithm, Declined, Limits, Plan, TensorPlan
+from convtune.backends.containment import spreading_objection
 from convtune.backends.portable.blocks import Schedule, schedule
 from convtune.backends.portable.correlation import Correlation, Phase, phases_of
 from convtune.backends.portable.method import Method
@@ -51,7 +52,7 @@ class PortableAlgorithm(Algorithm):
             return program
         for each in program.schedules.values():
             each.method.load_constants()
-        return TensorPlan(problem, program.fill, program.workspace)
+        return _PortablePlan(problem, program.fill, program.workspace, program.spreads_nan)
 
     def fastest_possible(self, problem: Problem) -> float:
         ranked = self._ranked(problem, Limits())
@@ -81,7 +82,13 @@ class PortableAlgorithm(Algorithm):
             if isinstance(found, Declined):
                 return found
             schedules[correlation] = found
-        return Program(problem, phases, schedules)
+        program = Program(problem, phases, schedules)
+        return spreading_objection(program.spreads_nan, limits) or program
+
+
+@dataclass(frozen=True)
+class _PortablePlan(TensorPlan):
+    spreads_nan: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +106,10 @@ class Program:
     @property
     def seconds(self) -> float:
         return sum(self.schedules[phase.correlation].seconds for phase in self.phases)
+
+    @property
+    def spreads_nan(self) -> bool:
+        return any(each.method.spreads_nan for each in self.schedules.values())
 
     def fill(self, a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
         problem = self.problem

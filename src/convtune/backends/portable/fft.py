@@ -89,6 +89,7 @@ class _Spectral(Method):
         self._sizes = [smooth_size(span) if span > 1 else 1 for span in spans]
         self._signal = [size for size in self._sizes if size > 1]
         self._samples = math.prod(self._signal)
+        self.spreads_nan = bool(self._signal)
         # A real signal's spectrum is symmetric, so half of the last axis is kept.
         self._spectrum = [*self._signal[:-1], *(size // 2 + 1 for size in self._signal[-1:])]
         self._frequencies = math.prod(self._spectrum)

@@ -35,6 +35,7 @@ class Method(ABC):
         self.tile: Shape = (1,) * problem.rank  # Blocks are cut at multiples of so many outputs.
         self.uses_matmul = True
         self.tf32_suffices = False
+        self.spreads_nan = False
 
     def load_constants(self) -> None:  # noqa: B027
         """Called once before the first run, and not for a method that is only being costed."""

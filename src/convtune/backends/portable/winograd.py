@@ -135,6 +135,7 @@ class _MinimalFiltering(Method):
         self._gaps = [s.dilation if s.taps > 1 else 1 for s in slides]
         self.tile = tuple(m * gap for m, gap in zip(self._outputs, self._gaps, strict=True))
         self._points = math.prod(self._inputs)
+        self.spreads_nan = True
         self._channels_last = problem.layout == "channels_last"
         # From (images, groups, channels, *within a tile, *tiles, *interleaved) to memory order.
         within, across = range(3, 3 + len(slides)), range(3 + len(slides), 3 + 3 * len(slides))
