@@ -2,9 +2,12 @@
 
 import functools
 import inspect
+import math
 import random
+import re
 
 import pytest
+from jax.experimental import checkify, jet
 from jax_support import arrays, assert_close, conv, jax, on, plans_in, run_rerouted, walkover
 from support import SOURCE, run_python
 
@@ -143,6 +146,39 @@ def test_transformations_apply_around_it(name):
     got = run_rerouted(AROUND[name](tuned(conv)), *operands)
 
     assert_close(got, jax.jit(AROUND[name](conv))(*operands))
+
+
+def test_taylor_mode_applies_around_it():
+    x, w = arrays(X, W)
+
+    def series(function, x, w):
+        return jet.jet(function, (x, w), ([x, -x], [w, 2 * w]))
+
+    got = run_rerouted(functools.partial(series, tuned(conv)), x, w)
+
+    assert_close(got, series(conv, x, w))
+
+
+def test_checkify_finds_a_nan_that_a_convolution_makes():
+    x, w = arrays(X, W)
+    checked = checkify.checkify(tuned(conv), checkify.nan_checks)
+
+    assert checked(x, w)[0].get() is None
+    assert "nan generated" in checked(x + jnp.inf, 0 * w)[0].get()
+
+
+def test_a_channels_last_layer_and_its_gradients_copy_no_activation():
+    def step(x, w, dy):
+        out, back = jax.vjp(functools.partial(conv, feature_group_count=8), x, w)
+        return out, back(dy)
+
+    shape = (3, 11, 13, 8)
+    lowered = jax.jit(tuned(step)).lower(*arrays(shape, (7, 7, 1, 8), shape))
+    made = re.findall(r"= f32\[([\d,]+)\]\S* ([\w-]+)\(", lowered.compile().as_text())
+
+    assert len(plans_in(lowered)) == 3
+    large = {kind for sizes, kind in made if math.prod(map(int, sizes.split(","))) > 7 * 7 * 8}
+    assert large == {"parameter", "get-tuple-element"}
 
 
 def test_an_eager_function_keeps_its_python_arguments_and_control_flow():

@@ -1,9 +1,11 @@
 """The contest with XLA, its stored verdict, and the handler that runs the winner."""
 
 import ctypes
+import gc
 import json
 import re
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -25,7 +27,8 @@ import convtune
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Decision, Trial
 from convtune.errors import LibraryError
-from convtune.integrations.jax import choices, handler, plans
+from convtune.integrations.jax import choices, contest, handler, plans
+from convtune.integrations.jax.outclassed import outclassed
 from convtune.integrations.jax.stopwatch import Stopwatch
 from convtune.jax import tuned
 from convtune.launch import native
@@ -82,6 +85,71 @@ def test_where_xla_wins_the_program_is_left_alone_and_nothing_is_timed_again(dev
 
         assert lower_anew(mode="strict").as_text() == plain
         assert convtune.stats().cache_hits == hits + 1
+
+
+def test_a_contest_is_held_in_float64_with_jit_disabled_for_the_whole_process():
+    jax.config.update("jax_disable_jit", True)
+    try:
+        with jax.enable_x64(True), contest_won_by("convtune"):
+            operands = arrays(X, W, dtype="float64")
+            assert_close(tuned(conv)(*operands), conv(*operands), 1e-12)
+    finally:
+        jax.config.update("jax_disable_jit", False)
+
+    assert list(choices._chosen.values())[-1].plan.problem.dtype == torch.float64
+
+
+def field_of(lhs, rhs, labels="b01f_01io->b01f", **options):
+    general = convtune.rewriter.GeneralConvolution(lhs, rhs, labels, **options)
+    return [(each, each.problem("cpu")) for each in convtune.rewriter.shortlist(general)]
+
+
+def kept(field, effort="normal"):
+    left_out = outclassed(field, effort)
+    return [problem for index, (_, problem) in enumerate(field) if index not in left_out]
+
+
+def test_readings_that_swap_image_and_filter_are_tuned_only_at_thorough_effort():
+    field = field_of((64, 3, 3, 32), (3, 3, 1, 32), padding=1, feature_group_count=32)
+
+    assert [(each.direction, each.weight) for each in kept(field)] == [
+        ("forward", (32, 1, 3, 3)),
+        ("backward_input", (32, 1, 3, 3)),
+    ]
+    assert len(kept(field, "thorough")) == len(field) == 6
+
+
+def test_a_problem_is_timed_with_its_cheapest_steps_only():
+    shape, labels = (4, 9, 9, 8), "f01b_i01o->01bf"
+    field = field_of(shape, shape, labels, padding=1, batch_group_count=8)
+
+    assert [problem for _, problem in field] == [field[0][1]] * 2
+    assert list(outclassed(field, "thorough")) == [1]
+
+
+def test_a_reading_with_a_smaller_filter_is_tuned_whatever_it_copies():
+    field = field_of((64, 2, 2, 32), (5, 5, 1, 32), padding=2, feature_group_count=32)
+
+    assert {each.weight[2:] for each in kept(field)} == {(5, 5), (2, 2)}
+
+
+@pytest.mark.parametrize("first_has_a_plan", [True, False])
+def test_an_outclassed_reading_is_tuned_only_if_the_first_has_no_plan(
+    store, monkeypatch, first_has_a_plan
+):
+    install, asked = plans.install, []
+
+    def recording(decision, *rest):
+        asked.append(decision.problem)
+        return install(decision, *rest) if first_has_a_plan or len(asked) > 1 else None
+
+    monkeypatch.setattr(plans, "install", recording)
+    monkeypatch.setattr(contest, "outclassed", lambda field, effort: {1: "it copies more"})
+    with contest_won_by("convtune"):
+        (plan,) = plans_in(lower_anew())
+
+    assert len(asked) == (1 if first_has_a_plan else 2)
+    assert plan.startswith(str(asked[-1]))
 
 
 def test_modes_and_efforts(store):
@@ -158,6 +226,23 @@ def test_a_gpu_gets_the_best_trial_that_is_a_list_of_c_calls(monkeypatch):
     installed = plans.install(decision, Settings(), devices)
 
     assert (installed.trial.algorithm, installed.workspace_bytes, added) == ("good", 64, devices)
+
+
+def test_an_installed_plan_outlives_its_decision_and_its_replacement(monkeypatch):
+    handler.load(Settings.of())
+    problem, made = convtune.Problem((1, 1, 4), (1, 1, 2), device="cpu"), []
+
+    def rebuild(problem, trial, *_):
+        made.append(weakref.ref(plan := ProgramPlan(problem, [])))
+        return Candidate(trial, plan)
+
+    monkeypatch.setattr(decisions, "rebuild", rebuild)
+    trial = Trial("any", seconds=1.0)
+    for _ in range(2):
+        plans.install(Decision(problem, trial, None, (trial,), "quick", 0.0), Settings(), [CPU])
+    gc.collect()
+
+    assert [each() is not None for each in made] == [True, True]
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from convtune.backends import registry
 from convtune.decision import Trial
 from convtune.errors import LibraryError, NoAlgorithmWorked, NotTuned, summary
 from convtune.integrations.jax import handler, plans
-from convtune.integrations.jax.contest import hold_contest
+from convtune.integrations.jax.contest import hold_contest, trial_context
 from convtune.integrations.jax.convolution import Convolution, Rerouted
 from convtune.problem import Problem
 from convtune.runtime import decisions, progress, state
@@ -56,7 +56,7 @@ def _choose(convolution: Convolution, platform: str, settings: Settings) -> Rero
         settings = dataclasses.replace(settings, deterministic=True)
     try:
         handler.load(settings)
-        with jax.enable_x64(convolution.general.dtype == "float64"):
+        with trial_context(convolution):
             return _Choice(convolution, _devices(platform), settings).make()
     except Exception as error:
         is_expected = isinstance(

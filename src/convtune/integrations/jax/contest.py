@@ -1,8 +1,11 @@
 """Times XLA's own convolution beside each reading of it, steps included, on fresh random data."""
 
+import contextlib
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,12 +15,13 @@ import numpy as np
 from convtune import notices
 from convtune.hardware import hardware_of
 from convtune.integrations.jax.convolution import Convolution, Rerouted
+from convtune.integrations.jax.outclassed import Field, outclassed
 from convtune.integrations.jax.plans import Installed
 from convtune.integrations.jax.stopwatch import Stopwatch
 from convtune.problem import Problem
-from convtune.rewriter import Reading
 from convtune.settings import Effort
 from convtune.store.verdicts import Entry, Verdict
+from convtune.threads import parallel_map
 from convtune.tuning.case import tolerance
 from convtune.tuning.search import BUDGETS
 
@@ -32,9 +36,16 @@ _CLOCKS_DIFFER = 1.2  # At most, between the tuner's timer and a stopwatch.
 _LONG_RUN_SECONDS = 0.02
 
 
+@contextlib.contextmanager
+def trial_context(convolution: Convolution) -> Iterator[None]:
+    """For each thread that takes part: overrules what the user has set for the whole process."""
+    with jax.enable_x64(convolution.general.dtype == "float64"), jax.disable_jit(False):
+        yield
+
+
 def hold_contest(
     convolution: Convolution,
-    field: Sequence[tuple[Reading, Problem]],
+    field: Field,
     plan_for: Callable[[Problem], Installed | None],
     device: Any,
     effort: Effort,
@@ -52,35 +63,52 @@ def hold_contest(
     def stopwatch(function: Callable[[jax.Array, jax.Array], jax.Array]) -> Stopwatch:
         return Stopwatch(function, operands, first.device, hardware.floor(first))
 
+    # Compiled alone: XLA times its own algorithms as it compiles, and keeps what it finds.
     own = stopwatch(convolution.by_xla)
     expected = own.result()
     own_seconds = own.seconds()
 
     entries: list[Entry] = []
-    finalists: dict[int | None, Stopwatch] = {None: own}
+    rivals: dict[int, Rerouted] = {}
+    passed_over = outclassed(field, effort)
     for index, (reading, problem) in enumerate(field):
         chain, failure = None, None
         if margin * hardware.floor(problem) > own_seconds:
             failure = "not tried: XLA's time is too near the floor"
+        elif index in passed_over and entries[0].chain is not None:
+            failure = f"not tried: {passed_over[index]}"
         elif (plan := plan_for(problem)) is None:
             failure = "no candidate that passed is a list of C calls"
         else:
             chain = plan.trial.chain
             if margin * (seconds := plan.trial.seconds or 0.0) > _CLOCKS_DIFFER * own_seconds:
                 failure = f"not tried: the plan alone takes {seconds * 1e6:.1f} us"
-            elif failure := _mismatch(
-                rival := stopwatch(Rerouted(reading, plan)), expected, problem
-            ):
-                notices.warn_once("mismatch", f"{chain} is out for {convolution}: {failure}")
+            else:
+                rivals[index] = Rerouted(reading, plan)
+        entries.append(Entry(str(problem), chain, failure=failure))
+
+    def in_thread(job: Callable[[], Any]) -> Any:
+        with trial_context(convolution):
+            return job()
+
+    finalists: dict[int | None, Stopwatch] = {None: own}
+    if rivals:
+        jobs: list[Callable[[], Any]] = [partial(stopwatch, each) for each in rivals.values()]
+        # Nothing is timed meanwhile. The last job only has the comparison compiled.
+        jobs.append(lambda: jax.device_get(difference(expected, expected)))
+        *compiled, _ = parallel_map(in_thread, jobs)
+        for index, rival in zip(rivals, compiled, strict=True):
+            if failure := _mismatch(rival, expected, field[index][1]):
+                entries[index] = entry = replace(entries[index], failure=failure)
+                notices.warn_once("mismatch", f"{entry.chain} is out for {convolution}: {failure}")
             else:
                 finalists[index] = rival
-        entries.append(Entry(str(problem), chain, failure=failure))
 
     rounds = 1 if own_seconds > _LONG_RUN_SECONDS else BUDGETS[effort].final_rounds
     times = in_turns(finalists, rounds) if len(finalists) > 1 else {None: own_seconds}
     for place, seconds in times.items():
         if place is not None:
-            entries[place] = Entry(entries[place].problem, entries[place].chain, seconds)
+            entries[place] = replace(entries[place], seconds=seconds)
     winner = min(times, key=lambda place: times[place] * (1 if place is None else margin))
     return Verdict(effort, times[None], tuple(entries), winner)
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from convtune.integrations.jax import upcoming
 from convtune.integrations.jax.choices import choose
 from convtune.integrations.jax.convolution import Convolution
 from convtune.integrations.jax.scope import scope
@@ -15,11 +16,12 @@ from convtune.settings import Settings
 
 def lower(context: Any, lhs: Any, rhs: Any, *, settings: Settings, **parameters: Any) -> Any:
     source, reversed_axes = _before_reverse(rhs, parameters["dimension_numbers"].rhs_spec[2:])
-    rerouted = None
-    if platform := _platform(context.module_context):
-        arrays = [*context.avals_in, *context.avals_out]
-        if convolution := Convolution.of(arrays, parameters, reversed_axes):
-            rerouted = choose(convolution, platform, settings)
+    arrays, rerouted = [*context.avals_in, *context.avals_out], None
+    upcoming.lowered(arrays, parameters, settings)
+    if (platform := _platform(context.module_context)) and (
+        convolution := Convolution.of(arrays, parameters, reversed_axes)
+    ):
+        rerouted = choose(convolution, platform, settings)
     with scope(None):
         if rerouted is None:
             original = functools.partial(jax.lax.conv_general_dilated_p.bind, **parameters)

@@ -19,6 +19,9 @@ from convtune.runtime import decisions
 from convtune.runtime.serving import Served
 from convtune.settings import Settings
 
+# Never dropped: nothing says when XLA has let go of a program, or the GPU has finished with it.
+_in_use: dict[int, ProgramPlan] = {}
+
 
 @dataclass(frozen=True)
 class Installed:
@@ -75,6 +78,7 @@ def _ranked(decision: Decision) -> Iterator[Trial]:
 
 def _add(name: str, problem: Problem, plan: Plan, device: torch.device) -> None:
     if isinstance(plan, ProgramPlan):
+        _in_use[id(plan)] = plan  # It owns the kernels and descriptors that its program points to.
         handler.add_program(name, device, plan.program)
         return
     served = Served(problem, plan)

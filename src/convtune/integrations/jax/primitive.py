@@ -4,7 +4,9 @@ The rules are JAX's own, run inside the scope, so the convolutions that they mak
 too. Nothing is chosen until lowering, when shapes, platform and devices are final.
 """
 
+import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from convtune.integrations.jax import upcoming
 from convtune.integrations.jax.lowering import lower
 from convtune.integrations.jax.scope import carry_into_rules, scope
 from convtune.settings import Settings
@@ -45,6 +48,19 @@ def _borrowed(rule: Callable[..., Any]) -> Callable[..., Any]:
     return in_scope
 
 
+def _result_type(*operands: Any, settings: Settings, **parameters: Any) -> Any:
+    out, effects = _original.abstract_eval(*operands, **parameters)
+    upcoming.traced([*operands, out], parameters, settings)
+    return out, effects
+
+
+def _borrow_from(module: str, table: str) -> None:
+    """These tables are no stable interface, so a JAX without them must still import."""
+    with contextlib.suppress(ImportError, AttributeError, KeyError):
+        rules = getattr(importlib.import_module(module), table)
+        rules[tuned_p] = _borrowed(rules[_original])
+
+
 @functools.lru_cache(_MOST_COMPILED)
 def _jitted(**parameters: Any) -> Callable[..., Any]:
     def convolution(lhs: jax.Array, rhs: jax.Array) -> Any:
@@ -59,9 +75,11 @@ def _run_eagerly(lhs: jax.Array, rhs: jax.Array, **parameters: Any) -> Any:
 
 
 tuned_p.def_impl(_run_eagerly)
-tuned_p.def_effectful_abstract_eval(_borrowed(_original.abstract_eval))
+tuned_p.def_effectful_abstract_eval(_result_type)
 ad.primitive_jvps[tuned_p] = _borrowed(ad.primitive_jvps[_original])
 ad.primitive_transposes[tuned_p] = _borrowed(ad.primitive_transposes[_original])
 batching.fancy_primitive_batchers[tuned_p] = _borrowed(batching.fancy_primitive_batchers[_original])
+_borrow_from("jax._src.checkify", "error_checks")
+_borrow_from("jax.experimental.jet", "jet_rules")
 # Not cacheable, as the rule looks at what produced the filter.
 mlir.register_lowering(tuned_p, lower, cacheable=False)
