@@ -3,7 +3,14 @@
 The widths are ConvNeXt-T's, with a third of its blocks unless --depths says otherwise. Times are
 medians of wall time, the two taking turns. The loss and the gradients are checked against XLA's.
 
-    python benchmarks/jax_convnext.py [--batch 128] [--depths 3 3 9 3] [--small]
+    python benchmarks/jax_convnext.py [--batch 128] [--depths 3 3 9 3] [--profile] [--small]
+
+--cache-dir keeps convtune's store and JAX's compilation cache, so the slow part can run on its own.
+A run that is cut short loses only the convolution or the compilation that it was working on.
+
+    python benchmarks/jax_convnext.py --cache-dir DIR --prepare xla
+    python benchmarks/jax_convnext.py --cache-dir DIR --prepare tune compile
+    python benchmarks/jax_convnext.py --cache-dir DIR
 """
 
 import argparse
@@ -11,16 +18,26 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax_profile import print_kernels
 
 import convtune.jax
+from convtune.store.key import Key
+from convtune.store.verdicts import Verdict, Verdicts
+from convtune.threads import parallel_map
 
+STARTED = time.perf_counter()
+STAGES = ("xla", "tune", "compile")
+PROFILED_STEPS = 3
 CLASSES, ROUNDS, TOLERANCE = 1000, 5, 0.1
 OPTIMIZER = optax.sgd(1e-3, momentum=0.9)
 
@@ -89,52 +106,120 @@ def seconds_a_step(step: Callable, state: Any, batch: Sequence[jax.Array], steps
     return (time.perf_counter() - started) / steps
 
 
+def say(message: str) -> None:
+    print(f"[{time.perf_counter() - STARTED:5.1f} s] {message}", flush=True)
+
+
+def say_verdict(verdict: Verdict) -> None:
+    entry = verdict.entries[verdict.winner or 0]
+    ours = entry.failure or f"{(entry.seconds or 0) * 1e6:.1f} us by {entry.chain}"
+    outcome = "left to XLA" if verdict.winner is None else "rerouted"
+    say(f"{entry.problem}: XLA {verdict.own_seconds * 1e6:.1f} us, convtune {ours}; {outcome}")
+
+
+def lowered_with_tuning(step: Callable, arguments: Sequence[Any], cache_dir: Path) -> Any:
+    """Prints each verdict as it is reached or read."""
+
+    def load(store: Verdicts, key: Key, original: Callable = Verdicts.load) -> Verdict | None:
+        if verdict := original(store, key):
+            say_verdict(verdict)
+        return verdict
+
+    def save(
+        store: Verdicts, key: Key, verdict: Verdict, original: Callable = Verdicts.save
+    ) -> None:
+        original(store, key, verdict)
+        say_verdict(verdict)
+
+    with mock.patch.multiple(Verdicts, load=load, save=save):
+        lowered = jax.jit(convtune.jax.tuned(step, cache_dir=cache_dir)).lower(*arguments)
+    text = lowered.as_text()
+    say(
+        f"{text.count('@convtune(')} convolutions rerouted and "
+        f"{text.count('stablehlo.convolution')} left to XLA, after "
+        f"{convtune.stats().tuning_seconds:.0f} s of tuning"
+    )
+    return lowered
+
+
+def compiled_together(lowered: dict[str, Any]) -> dict[str, Any]:
+    def compiled(name: str) -> Any:
+        executable = lowered[name].compile()
+        say(f"compiled {name}'s step")
+        return executable
+
+    say(f"compiling for {' and '.join(lowered)}")
+    return dict(zip(lowered, parallel_map(compiled, list(lowered)), strict=True))
+
+
+def compare(compiled: dict[str, Any], state: Any, batch: Sequence[jax.Array], steps: int) -> float:
+    """Prints the times, and returns the difference between the results."""
+    results = {name: jax.block_until_ready(step(state, *batch)) for name, step in compiled.items()}
+    error = worst_difference(results["convtune"], results["XLA"])
+    say(f"largest relative difference in the loss or a gradient: {error:.2g}")
+
+    def say_times(label: str, theirs: float, ours: float) -> None:
+        times = f"XLA {theirs * 1e3:.2f} ms, convtune {ours * 1e3:.2f} ms"
+        say(f"{label}: {times}: {theirs / ours:.3f}x")
+
+    rounds = []
+    for index in range(ROUNDS + 1):
+        rounds.append([seconds_a_step(step, state, batch, steps) for step in compiled.values()])
+        say_times(f"round {index}" if index else "warm-up", *rounds[-1])
+    say_times("medians", *map(statistics.median, zip(*rounds[1:], strict=True)))
+    return error
+
+
+def run(options: argparse.Namespace, cache_dir: Path) -> None:
+    # XLA's autotuning results go there too, which shortens every later compilation.
+    jax.config.update("jax_compilation_cache_dir", str(cache_dir / "xla"))
+    model, count, side = ConvNeXt((96, 192, 384, 768), tuple(options.depths)), options.batch, 224
+    if options.small:
+        model, count, side = ConvNeXt((8, 16), (1, 1), jnp.float32), 2, 32
+    say(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, batch {count}")
+    rng = np.random.default_rng(0)
+    images = rng.standard_normal((count, side, side, 3), np.float32).astype(model.dtype)
+    batch = jax.device_put((images, rng.integers(CLASSES, size=count, dtype=np.int32)))
+    state, step = initial_state(model, batch[0], rng), training_step(model)
+
+    stages, lowered = options.prepare or STAGES, {}
+    if "xla" in stages:
+        lowered["XLA"] = jax.jit(step).lower(state, *batch)
+    if "tune" in stages or "compile" in stages:
+        tuned = lowered_with_tuning(step, (state, *batch), cache_dir)
+        if "compile" in stages:
+            lowered["convtune"] = tuned
+    compiled = compiled_together(lowered) if lowered else {}
+    if options.prepare:
+        return
+
+    error = compare(compiled, state, batch, options.steps)
+    for name, executable in compiled.items() if options.profile else ():
+        steps = partial(seconds_a_step, executable, state, batch, PROFILED_STEPS)
+        print_kernels(name, steps, PROFILED_STEPS)
+    if not error <= TOLERANCE:
+        raise SystemExit(f"the results differ by {error:.2g}, more than {TOLERANCE}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--depths", type=int, nargs=4, default=(1, 1, 3, 1))
     parser.add_argument("--steps", type=int, default=10, help="in each timed round")
-    parser.add_argument("--cache-dir", help="a store to keep; by default an empty one")
+    parser.add_argument("--cache-dir", type=Path, help="caches to keep; by default empty ones")
+    parser.add_argument(
+        "--prepare",
+        nargs="+",
+        choices=STAGES,
+        help="measure nothing: compile XLA's step, tune, or tune and compile convtune's step",
+    )
+    parser.add_argument("--profile", action="store_true", help="print each side's longest kernels")
     parser.add_argument("--small", action="store_true", help="a tiny float32 model, for a CPU")
     options = parser.parse_args()
-
-    model, count, side = ConvNeXt((96, 192, 384, 768), tuple(options.depths)), options.batch, 224
-    if options.small:
-        model, count, side = ConvNeXt((8, 16), (1, 1), jnp.float32), 2, 32
-    rng = np.random.default_rng(0)
-    images = rng.standard_normal((count, side, side, 3), np.float32).astype(model.dtype)
-    batch = jax.device_put((images, rng.integers(CLASSES, size=count, dtype=np.int32)))
-    state, step = initial_state(model, batch[0], rng), training_step(model)
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, batch {count}", flush=True)
-
-    compiled, results = {}, {}
+    if options.prepare and not options.cache_dir:
+        parser.error("--prepare needs --cache-dir, to keep what it makes")
     with tempfile.TemporaryDirectory() as empty:
-        ours = convtune.jax.tuned(step, cache_dir=options.cache_dir or empty)
-        for name, function in {"XLA": step, "convtune": ours}.items():
-            started = time.perf_counter()
-            lowered = jax.jit(function).lower(state, *batch)
-            compiled[name], text = lowered.compile(), lowered.as_text()
-            results[name] = jax.block_until_ready(compiled[name](state, *batch))
-            ready = time.perf_counter() - started
-            seconds = seconds_a_step(compiled[name], state, batch, options.steps)
-            print(
-                f"{name}: ready in {ready:.0f} s, with "
-                f"{text.count('@convtune(')} convolutions rerouted and "
-                f"{text.count('stablehlo.convolution')} left to XLA; "
-                f"{seconds * 1e3:.2f} ms a step",
-                flush=True,
-            )
-
-    error = worst_difference(results["convtune"], results["XLA"])
-    rounds = [
-        [seconds_a_step(each, state, batch, options.steps) for each in compiled.values()]
-        for _ in range(ROUNDS)
-    ]
-    theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-    print(f"XLA {theirs * 1e3:.2f} ms, convtune {ours * 1e3:.2f} ms: {theirs / ours:.2f}x")
-    print(f"largest relative difference in the loss or a gradient: {error:.2g}")
-    if not error <= TOLERANCE:
-        raise SystemExit(f"that is more than {TOLERANCE}")
+        run(options, (options.cache_dir or Path(empty)).resolve())
 
 
 if __name__ == "__main__":
