@@ -40,6 +40,8 @@ def execute(options: Namespace) -> int:
     entries = entries_of(options, device)
     environment = environment_of(device)
     setup = environment | {name: getattr(settings, name) for name in _TIMED_SETTINGS}
+    if settings.contain_nan:  # Only then, so that lines written without the setting still count.
+        setup["contain_nan"] = True
     setup["algorithms"] = sources_of(all_algorithms())
     resumed = []
     with (

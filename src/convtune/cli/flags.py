@@ -1,6 +1,7 @@
 """The flags that commands share. Nothing here may import PyTorch."""
 
 import argparse
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import get_args
@@ -52,7 +53,46 @@ def output(parser: argparse.ArgumentParser) -> None:
 
 def log(parser: argparse.ArgumentParser) -> None:
     help = "append a record of each tuning to FILE; outranks CONVTUNE_LOG"
-    parser.add_argument("--log", metavar="FILE", help=help)
+    parser.add_argument("--log", type=_not_a_folder, metavar="FILE", help=help)
+
+
+def load(parser: argparse.ArgumentParser) -> None:
+    help = "first run a Python file, or import a module, that registers algorithms; repeatable"
+    parser.add_argument("--load", action="append", default=[], metavar="FILE_OR_MODULE", help=help)
+
+
+def supervision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=300.0,
+        metavar="SECONDS",
+        help="a candidate counts as hung if one step of it takes longer; default: 300",
+    )
+    group = parser.add_argument_group(
+        "ranks", "With RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT set, as by torchrun."
+    )
+    group.add_argument(
+        "--cluster",
+        action=argparse.BooleanOptionalAction,
+        help="share the workload with the other ranks; outranks CONVTUNE_CLUSTER; default: yes",
+    )
+    group.add_argument(
+        "--rank-timeout",
+        type=_seconds,
+        default=60.0,
+        metavar="SECONDS",
+        help="a rank, or the job's store, counts as lost after this long in silence; default: 60",
+    )
+
+
+def candidate(parser: argparse.ArgumentParser) -> None:
+    help = "the arguments of convtune.Problem as a JSON object, as warnings and --json print them"
+    parser.add_argument("problem", metavar="PROBLEM_JSON", help=help)
+    parser.add_argument("algorithm", metavar="ALGORITHM", help="its name")
+    help = "one configuration, as a JSON object of whole numbers; default: each of them"
+    parser.add_argument("--config", metavar="JSON", help=help)
+    parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the problem's")
 
 
 def program(parser: argparse.ArgumentParser) -> None:
@@ -102,6 +142,11 @@ def settings(parser: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="use only algorithms that repeat bit for bit; default: as PyTorch's flags say",
     )
+    group.add_argument(
+        "--contain-nan",
+        action=argparse.BooleanOptionalAction,
+        help="leave out algorithms that spread a NaN or infinity beyond its window; default: no",
+    )
     group.add_argument("--cache-dir", metavar="FOLDER", help="where decisions are stored")
 
 
@@ -116,6 +161,12 @@ def _list_of(read: Callable[[str], str]) -> Callable[[str], list[str]]:
             raise argparse.ArgumentTypeError(f"each value must be {rule}, got {text!r}") from None
 
     return parse
+
+
+def _not_a_folder(text: str) -> str:
+    if text.endswith(("/", os.sep)) or os.path.isdir(os.path.expanduser(text)):  # noqa: PTH111, PTH112
+        raise argparse.ArgumentTypeError(f"must be a file, not a folder, got {text!r}")
+    return text
 
 
 def _positive(text: str) -> int:

@@ -17,7 +17,16 @@ from convtune.formats.workloads import read_workload
 from convtune.hardware import hardware_of
 from convtune.notices import say
 
-_SETTINGS = ("mode", "effort", "workspace_limit", "deterministic", "cache_dir", "log")
+_SETTINGS = (
+    "mode",
+    "effort",
+    "workspace_limit",
+    "deterministic",
+    "contain_nan",
+    "cache_dir",
+    "log",
+    "cluster",
+)
 
 
 def settings_of(options: Namespace) -> dict[str, object]:
@@ -45,10 +54,13 @@ def layers_of(options: Namespace) -> list[Layer]:
     return selection_of(options).layers(_read(options.workloads, options) + shape)
 
 
-def entries_of(options: Namespace, device: torch.device) -> list[Entry]:
+def entries_of(
+    options: Namespace, device: torch.device, default: tuple[str, str] | None = None
+) -> list[Entry]:
+    """`default` is the device's default workload, for a process that must not ask the device."""
     selection, workloads, shape = selection_of(options), options.workloads, _shape(options)
     if not workloads and not shape:
-        name, dtype = default_workload(device)
+        name, dtype = default or default_workload(device)
         selection, workloads = replace(selection, dtype=selection.dtype or (dtype,)), [name]
     return selection.entries(_read(workloads, options) + shape, device)
 

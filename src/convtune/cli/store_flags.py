@@ -26,7 +26,7 @@ def _actions(parser: argparse.ArgumentParser) -> None:
             _switch(added, "--dry-run", "say what would change, and change nothing")
         return added
 
-    listing = action("list", "list the decisions, verdicts, pins and denials")
+    listing = action("list", "list the decisions, verdicts, pins, denials and crash notes")
     _switch(listing, "--inner", "also list the inner problems of forms")
 
     export = action("export", "write the store to one JSON file, which holds no code")
@@ -57,7 +57,9 @@ def _actions(parser: argparse.ArgumentParser) -> None:
     help = "then remove the oldest files until the rest fit SIZE: 200MiB, 1GB, ..."
     prune.add_argument("--max-size", metavar="SIZE", help=help)
 
-    clear = action("clear", "remove the decisions, verdicts and compiled code", dry_run=True)
+    clear = action(
+        "clear", "remove the decisions, verdicts, crash notes and compiled code", dry_run=True
+    )
     _switch(clear, "--rules", "also remove the pins and denials")
 
 

@@ -37,6 +37,7 @@ def verify(key: Key, stored: Decision, device: torch.device, settings: Settings)
         workspace_limit=key.limits.get("workspace_bytes", settings.workspace_limit),
         deterministic=bool(key.limits.get("deterministic")),
         winograd_nonfused=bool(key.limits.get("winograd_nonfused")),
+        contain_nan=bool(key.limits.get("contain_nan")),
     )
     problem, limits = decision.problem.replace(device=device), decisions.limits_of(settings)
     theirs = key.limits.get("registered") or {}

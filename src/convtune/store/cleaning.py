@@ -8,14 +8,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from convtune.store import listing, record
-from convtune.store.listing import Entry
+from convtune.store import crashes, listing, record
+from convtune.store.listing import Crash, Entry
 
 _HASH = "[0-9a-f]{24}"
 _PLACES = {  # A glob for the folders, and patterns for the folder and for the files in it.
     "decision": ("decisions/*/*/", rf"decisions/v\d+/{_HASH}", rf"{_HASH}\.json"),
     "verdict": ("verdicts/*/*/", rf"verdicts/v\d+/{_HASH}", rf"{_HASH}\.json"),
     "rule": ("rules/*/", r"rules/v\d+", rf"{_HASH}\.json"),
+    "note": ("crashes/*/", r"crashes/v\d+", r"\w*-\d+-[0-9a-f]{32}(\.heeded)*\.json"),
     "kernel": ("kernels/", "kernels", r"[0-9a-f]{32}\.bin"),
     "library": ("", r"\.", r"(launcher|handler)-[0-9a-f]{16}\.so"),
 }
@@ -30,16 +31,32 @@ class File:
     modified: float
     reason: str = ""
 
+    @property
+    def is_abandoned(self) -> bool:
+        return time.time() - self.modified > _ABANDONED_SECONDS
+
 
 def own_files(cache_dir: Path) -> Iterator[File]:
+    """A folder that cannot be read counts as empty."""
     for kind, (folders, folder_pattern, name) in _PLACES.items():
-        for path in sorted(cache_dir.glob(f"{folders}*")):
-            is_draft = re.fullmatch(rf"\.{name}\.[0-9a-f]{{32}}\.draft", path.name)
-            in_place = re.fullmatch(folder_pattern, path.parent.relative_to(cache_dir).as_posix())
-            if in_place and (is_draft or re.fullmatch(name, path.name)) and path.is_file():
-                with contextlib.suppress(FileNotFoundError):
-                    status = path.lstat()
-                    yield File(path, "draft" if is_draft else kind, status.st_size, status.st_mtime)
+        pattern = re.compile(rf"{name}|(?P<draft>\.{name}\.[0-9a-f]{{32}}\.draft)")
+        with contextlib.suppress(OSError):
+            for folder in sorted(cache_dir.glob(folders)) if folders else [cache_dir]:
+                if re.fullmatch(folder_pattern, folder.relative_to(cache_dir).as_posix()):
+                    yield from _files_in(folder, kind, pattern)
+
+
+def _files_in(folder: Path, kind: str, pattern: re.Pattern[str]) -> list[File]:
+    files = []
+    with contextlib.suppress(OSError), os.scandir(folder) as found:
+        for each in sorted(found, key=lambda each: each.name):
+            with contextlib.suppress(FileNotFoundError):
+                if (match := pattern.fullmatch(each.name)) and each.is_file():
+                    status, what = each.stat(follow_symlinks=False), match["draft"] and "draft"
+                    files.append(
+                        File(folder / each.name, what or kind, status.st_size, status.st_mtime)
+                    )
+    return files
 
 
 def to_clear(cache_dir: Path, rules_too: bool) -> list[File]:
@@ -47,14 +64,19 @@ def to_clear(cache_dir: Path, rules_too: bool) -> list[File]:
 
 
 def to_prune(cache_dir: Path, other_devices: bool, most_bytes: int | None) -> list[File]:
-    """Pins and denials stay, and do not count towards the size."""
+    """Pins, denials and the crash notes that still hold stay, and do not count towards the size."""
     found = [*listing.entries(cache_dir), *listing.verdict_entries(cache_dir)]
     entries = {entry.path: entry for entry in found}
+    notes = {crash.death.path: crash for crash in listing.crash_entries(cache_dir, found)}
     chosen, kept = [], []
     for file in to_clear(cache_dir, rules_too=False):
-        if reason := _why_useless(file, entries.get(file.path), other_devices):
+        if file.kind == "note":
+            reason = _why_note_is_useless(file, notes.get(file.path), other_devices)
+        else:
+            reason = _why_useless(file, entries.get(file.path), other_devices)
+        if reason:
             chosen.append(replace(file, reason=reason))
-        elif file.kind != "draft":
+        elif file.kind not in ("draft", "note"):
             kept.append(file)
     if most_bytes is not None:
         excess = sum(file.size for file in kept) - most_bytes
@@ -82,8 +104,7 @@ def remove(files: Sequence[File]) -> dict[Path, str]:
 
 def _why_useless(file: File, entry: Entry | None, other_devices: bool) -> str | None:
     if file.kind == "draft":
-        is_old = time.time() - file.modified > _ABANDONED_SECONDS
-        return "left by a writer that was killed" if is_old else None
+        return "left by a writer that was killed" if file.is_abandoned else None
     # Another format's folder is another release's business.
     if entry is None or file.path.parts[-3] != f"v{record.FORMAT}":
         return None
@@ -92,15 +113,30 @@ def _why_useless(file: File, entry: Entry | None, other_devices: bool) -> str | 
     return entry.stale if other_devices or not entry.other_device else None
 
 
+def _why_note_is_useless(file: File, crash: Crash | None, other_devices: bool) -> str | None:
+    if file.path.parent.name != f"v{crashes.FORMAT}":
+        return None
+    if crash is None:
+        is_litter = crashes.is_litter(file.path)
+        return "names no candidate, and its process is gone" if is_litter else None
+    return crash.stale if other_devices or not crash.other_device else None
+
+
+def _chains_inside(chain: str) -> Iterator[str]:
+    """Every run of links after the first: a split joins its pieces' chains with "and"."""
+    parts = re.split("(, then | and )", chain)
+    for start in range(2, len(parts), 2):
+        yield from ("".join(parts[start : end + 1]) for end in range(start, len(parts), 2))
+
+
 def _oldest_first(files: Sequence[File], entries: dict[Path, Entry]) -> list[File]:
     """An inner problem counts as young as the newest winner that may rest on it."""
     needed: dict[tuple[Path, str], float] = {}
     for file in sorted(files, key=lambda file: file.modified):
         if (entry := entries.get(file.path)) and (decision := entry.decision):
             for winner in filter(None, (decision.best, decision.best_no_workspace)):
-                links = winner.chain.split(", then ")
-                for start in range(1, len(links)):
-                    needed[file.path.parent, ", then ".join(links[start:])] = file.modified
+                for chain in _chains_inside(winner.chain):
+                    needed[file.path.parent, chain] = file.modified
 
     def age(file: File) -> tuple[float, bool]:
         if not ((entry := entries.get(file.path)) and entry.inner and entry.decision):

@@ -48,7 +48,7 @@ class Death:
         return self.path is not None and self.path.stem.endswith(_HEEDED)
 
     def heed(self) -> None:
-        if self.path is not None:
+        if self.path is not None and not self.was_heeded:
             with contextlib.suppress(OSError):
                 self.path.rename(self.path.with_stem(self.path.stem + _HEEDED))
 
@@ -77,12 +77,43 @@ def deaths(cache_dir: Path) -> list[Death]:
     return [*reported, *filter(None, map(_death_in, paths))]
 
 
-def prove(cache_dir: Path, process: int, proof: str) -> None:
+def prove(cache_dir: Path, process: int, proof: str, start: str | None = None) -> None:
     """For a supervisor, which knows how its worker ended."""
-    for path in folder(cache_dir).glob(f"{_host()}-{process}-*.json"):
+    for path in _notes_of(cache_dir, process, start):
         with contextlib.suppress(OSError), path.open("a") as file:
-            if path.stat().st_size:
-                file.write(proof)
+            file.write(proof)
+
+
+def absolve(cache_dir: Path, process: int, start: str | None = None) -> None:
+    """For a supervisor that ended its worker through no fault of the candidate."""
+    for path in _notes_of(cache_dir, process, start):
+        if (death := _death_in(path)) is None or not death.proof:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def is_litter(path: Path) -> bool:
+    """Whether a file holds no note, and has no live writer that might yet put one there."""
+    host, process, _ = path.name.split("-")
+    try:
+        with contextlib.suppress(ValueError, RecursionError):
+            decode(json.loads(path.read_text(errors="replace").partition("\n")[0]))
+            return False
+        if host == _host() and start_of(os.getpid()) is not None:
+            return start_of(int(process)) is None
+        return time.time() - path.stat().st_mtime > _SILENT_SECONDS
+    except OSError:
+        return False
+
+
+def _notes_of(cache_dir: Path, process: int, start: str | None) -> Iterator[Path]:
+    """Process numbers come round again, in containers on every run. `start` tells them apart."""
+    with contextlib.suppress(OSError):
+        for path in sorted(folder(cache_dir).glob(f"{_host()}-{process}-*.json")):
+            with contextlib.suppress(OSError, ValueError, RecursionError):
+                writer = json.loads(path.read_text(errors="replace").partition("\n")[0])
+                if start in (None, record.optional(writer, "start", str)):
+                    yield path
 
 
 class Notebook:
@@ -90,7 +121,7 @@ class Notebook:
 
     def __init__(self, cache_dir: Path) -> None:
         self._path = folder(cache_dir) / f"{_host()}-{os.getpid()}-{uuid.uuid4().hex}.json"
-        self._writer = {"host": _host(), "process": os.getpid(), "start": _start_of(os.getpid())}
+        self._writer = {"host": _host(), "process": os.getpid(), "start": start_of(os.getpid())}
         self._file: int | None = None
         self.note: Note | None = None
         self.is_sealed = False
@@ -104,11 +135,14 @@ class Notebook:
             with _fatal_signals_to(self._file):
                 yield
         finally:
+            if self.note is not None:
+                self.write(None)
             if self._file is not None:
                 with contextlib.suppress(OSError):
                     os.close(self._file)
                     if not self.is_sealed:
                         self._path.unlink()
+                self._file = None
 
     def write(self, note: Note | None) -> None:
         if self.is_sealed:
@@ -181,11 +215,11 @@ def _death_in(path: Path) -> Death | None:
 def _is_gone(writer: object, path: Path) -> bool:
     start = record.optional(writer, "start", str)
     if record.field(writer, "host", str) == _host() and start is not None:
-        return _start_of(record.field(writer, "process", int)) != start
+        return start_of(record.field(writer, "process", int)) != start
     return time.time() - path.stat().st_mtime > _SILENT_SECONDS
 
 
-def _start_of(process: int) -> str | None:
+def start_of(process: int) -> str | None:
     """Tells a live process from a later one with the same number. None without Linux's /proc."""
     try:
         state, *fields = Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()

@@ -77,21 +77,26 @@ def may_replace(path: Path) -> bool:
 
 def read(path: Path) -> Contents:
     """Raises InvalidExport unless every part of the file is sound."""
-    contents, place = Contents(), ""
     try:
         with path.open("rb") as file:
-            data = untrusted.parse(file.read(untrusted.MOST_BYTES + 1))
-        _check_outline(data)
+            return parse(file.read(untrusted.MOST_BYTES + 1))
+    except OSError as error:
+        raise InvalidExport(f"cannot import {path}: {error.strerror}") from None
+    except InvalidExport as error:
+        raise InvalidExport(f"cannot import {path}: {error}") from None
+
+
+def parse(text: bytes) -> Contents:
+    contents, place = Contents(), ""
+    try:
+        _check_outline(data := untrusted.parse(text))
         for section in _SECTIONS:
             for index, item in enumerate(record.field(data, section, list)):
                 place = f"{section}[{index}]: "
                 _add(contents, section, item)
             place = ""
-    except OSError as error:
-        raise InvalidExport(f"cannot import {path}: {error.strerror}") from None
     except ValueError as error:
-        reason = str(error)[:_LONGEST_REASON]
-        raise InvalidExport(f"cannot import {path}: {place}{reason}") from None
+        raise InvalidExport(f"{place}{str(error)[:_LONGEST_REASON]}") from None
     return contents
 
 

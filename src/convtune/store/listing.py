@@ -1,15 +1,19 @@
 """Everything that a store holds, read without knowing the problems beforehand."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from convtune.backends import registry
 from convtune.decision import Decision
 from convtune.errors import summary
-from convtune.store import record, verdicts
-from convtune.store.key import Key
+from convtune.store import crashes, record, verdicts
+from convtune.store.crashes import Death
+from convtune.store.key import Key, digest, environment_of, sources_of
 from convtune.store.machine import Machine
 from convtune.store.verdicts import Verdict
 
@@ -35,6 +39,15 @@ class Entry:
         return self.key is not None and self.key.is_inner
 
 
+@dataclass(frozen=True)
+class Crash:
+    """The note of a process that is gone. `stale` and `other_device` are as in an Entry."""
+
+    death: Death
+    stale: str | None = None
+    other_device: bool = False
+
+
 def entries(cache_dir: Path) -> Iterator[Entry]:
     """The decisions, of every format, in the order of their paths."""
     return _read_all(cache_dir / "decisions", _decision)
@@ -42,6 +55,26 @@ def entries(cache_dir: Path) -> Iterator[Entry]:
 
 def verdict_entries(cache_dir: Path) -> Iterator[Entry]:
     return _read_all(cache_dir / "verdicts", _verdict)
+
+
+def crash_entries(cache_dir: Path, others: Iterable[Entry]) -> Iterator[Crash]:
+    """A note has only its environment's hash. The other entries tell what that stands for."""
+    alike = {entry.path.parent.name: entry for entry in others if entry.key is not None}
+    for death in crashes.deaths(cache_dir):
+        if death.path is None:
+            continue
+        if entry := alike.get(death.note.environment):
+            yield Crash(death, entry.stale, entry.other_device)
+        elif death.note.environment in _hashes_here(death.note.problem.get("device")):
+            yield Crash(death)
+        else:
+            yield Crash(death, "made in another environment, which has no decision")
+
+
+def _hashes_here(device_type: object) -> Iterator[str]:
+    gpus = torch.cuda.device_count() if device_type == "cuda" else 0
+    for device in (torch.device("cpu"), *(torch.device("cuda", i) for i in range(gpus))):
+        yield digest(environment_of(device) | {"algorithms": sources_of(registry.BUILT_IN)})
 
 
 def _decision(data: object, key: Key) -> dict[str, Any]:

@@ -71,8 +71,9 @@ def check_trials(trials: Iterable[Trial], key: Key) -> None:
         for name in trial.config:
             _check(_NAME, "a parameter's name", name)
         if trial.inner is not None and trial.inner not in registered:
-            for link in trial.inner.split(", then "):
-                _check(_LINK, "a link of a chain", link)
+            for link in re.split(", then | and ", trial.inner):  # A split has several inside.
+                if link not in registered:
+                    _check(_LINK, "a link of a chain", link)
 
 
 def check_text(what: str, text: object) -> None:

@@ -6,9 +6,10 @@ from typing import Any
 from convtune.cli import status, words
 from convtune.cli.cache import naming
 from convtune.cli.output import print_json, print_line, print_table
+from convtune.decision import Trial
 from convtune.settings import Settings
 from convtune.store import cleaning, listing, rules
-from convtune.store.listing import Entry
+from convtune.store.listing import Crash, Entry
 from convtune.store.rules import Rule
 
 
@@ -21,6 +22,7 @@ def show(options: Namespace, settings: Settings) -> int:
     shown = [entry for entry in naming.readable(every) if options.inner or not entry.inner]
     rows = [row for entry in shown if (row := _row(entry, in_force))]
     rows.sort(key=lambda row: (row["kind"], str(row["device"]), row["description"]))
+    notes = [_note(crash) for crash in listing.crash_entries(folder, every)]
     size = sum(file.size for file in cleaning.own_files(folder))
     if options.json:
         print_json(
@@ -29,6 +31,7 @@ def show(options: Namespace, settings: Settings) -> int:
                 "bytes": size,
                 "entries": rows,
                 "rules": [naming.rule_json(rule) for rule in in_force],
+                "crashes": notes,
                 "unreadable": [
                     {"path": str(e.path), "reason": e.unreadable} for e in every if e.unreadable
                 ],
@@ -39,12 +42,15 @@ def show(options: Namespace, settings: Settings) -> int:
         _print_entries(rows)
     if in_force:
         _print_rules(in_force)
+    if notes:
+        _print_notes(notes)
     inner = sum(entry.inner for entry in every)
     counts = [
         words.counted(sum(entry.decision is not None for entry in every) - inner, "decision"),
         words.counted(inner, "inner problem"),
         words.counted(sum(entry.verdict is not None for entry in every), "verdict"),
         words.counted(len(in_force), "rule"),
+        *([words.counted(len(notes), "crash note")] if notes else []),
     ]
     print_line(f"{folder} holds {', '.join(counts)}; {words.size(size)} in all")
     return status.OK
@@ -87,10 +93,38 @@ def _row(entry: Entry, in_force: tuple[Rule, ...]) -> dict[str, Any] | None:
     }
 
 
+def _note(crash: Crash) -> dict[str, Any]:
+    note = crash.death.note
+    return {
+        "path": str(crash.death.path),
+        "algorithm": note.algorithm,
+        "config": note.config,
+        "problem": note.problem,
+        "proof": crash.death.proof or None,
+        "stale": crash.stale,
+        "other_device": crash.other_device,
+    }
+
+
+def _print_notes(notes: list[dict[str, Any]]) -> None:
+    def cause(note: dict[str, Any]) -> str:
+        where = "other device" if note["other_device"] else note["stale"] and "stale"
+        return ", ".join(filter(None, [note["proof"] or "no proof of a crash", where]))
+
+    columns = {
+        "crash note": [Trial(note["algorithm"], note["config"] or {}).label for note in notes],
+        "problem": [naming.problem_text(note["problem"]) for note in notes],
+        "cause": [cause(note) for note in notes],
+    }
+    print_table(columns, numbers={})
+    print_line()
+
+
 def _state(row: dict[str, Any]) -> str:
     notes = {
         "inner": row["kind"] == "inner",
         "deterministic": row["limits"].get("deterministic"),
+        "contain_nan": row["limits"].get("contain_nan"),
         "overruled": row["overruled"],
         "other device": row["other_device"],
         "stale": row["stale"] and not row["other_device"],

@@ -21,7 +21,10 @@ def id_of(entry: Entry) -> str:
 def problem_text(problem: Mapping[str, Any] | None) -> str:
     if problem is None:
         return "every problem"
-    rebuilt = record.problem_of(dict(problem))
+    try:
+        rebuilt = record.problem_of(dict(problem))
+    except ValueError:  # That of a crash note, which is not validated on reading.
+        return "a problem that cannot be read"
     return f"{rebuilt}{', tf32' * rebuilt.tf32}"
 
 

@@ -1,0 +1,63 @@
+"""Keeps the store within its size, from inside somebody else's program."""
+
+import time
+from collections import Counter
+from pathlib import Path
+
+from convtune import notices
+from convtune.store import cleaning
+from convtune.store.cleaning import File
+
+_TRIMMED_TO = 0.8
+_MOST_CALLS_UNSEEN = 256
+_BYTES_A_CALL = 1 << 20  # A small store is looked at more often, which costs as little.
+# In the order of removal. A library takes up to a minute to build again.
+_RANKS = {"draft": 0, "decision": 1, "verdict": 1, "kernel": 1, "library": 2}
+
+_calls: Counter[Path] = Counter()
+
+
+def keep_within(cache_dir: Path, most_bytes: int) -> None:
+    """To be called after each write. No file is read, and no fault of the disk stops the program.
+
+    Pins, denials and crash notes stay, and do not count towards the size.
+    """
+    earlier = _calls[cache_dir]
+    _calls[cache_dir] += 1
+    if earlier % min(max(most_bytes // _BYTES_A_CALL, 1), _MOST_CALLS_UNSEEN):
+        return
+    files = [file for file in cleaning.own_files(cache_dir) if _is_expendable(file)]
+    if (total := sum(file.size for file in files)) <= most_bytes:
+        return
+    excess, gone = total - int(_TRIMMED_TO * most_bytes), []
+    for file in sorted(files, key=lambda file: (_RANKS[file.kind], file.modified)):
+        if excess <= 0:
+            break
+        try:
+            if file.path.lstat().st_mtime != file.modified:  # It has just been written anew.
+                continue
+            file.path.unlink()
+            gone.append(file)
+        except FileNotFoundError:  # Another process is trimming too, and tells of this one.
+            pass
+        except OSError:
+            continue
+        excess -= file.size
+    over = f"the store {cache_dir} held {total} bytes, and store_limit is {most_bytes}"
+    if gone:
+        notices.warn_once(f"trim {cache_dir} {earlier}", f"{over}: {_account(gone)}")
+    elif excess > 0:
+        notices.warn_once(f"full {cache_dir}", f"{over}, but its files cannot be removed")
+
+
+def _is_expendable(file: File) -> bool:
+    return file.kind in _RANKS and (file.kind != "draft" or file.is_abandoned)
+
+
+def _account(gone: list[File]) -> str:
+    kinds = ", ".join(f"{kind}: {n}" for kind, n in Counter(file.kind for file in gone).items())
+    newest = time.strftime("%Y-%m-%d %H:%M", time.localtime(max(file.modified for file in gone)))
+    return (
+        f"removed the oldest files ({kinds}; {sum(file.size for file in gone)} bytes, written up "
+        f"to {newest}). What is needed again will be tuned or compiled again"
+    )
