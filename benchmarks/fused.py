@@ -19,6 +19,7 @@ import torch.nn.functional as F
 
 import convtune
 from convtune.backends.base import Operands
+from convtune.bench.contender import TUNED_AT_ONCE
 from convtune.formats.selection import Selection
 from convtune.formats.workloads import read_workload
 from convtune.tuning.case import Case
@@ -137,4 +138,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as empty:
         os.environ["CONVTUNE_CACHE_DIR"] = options.cache_dir or empty
+        # Not enable(), which would also take over the rivals' convolutions.
+        os.environ |= {f"CONVTUNE_{name.upper()}": str(v) for name, v in TUNED_AT_ONCE.items()}
         main(options.only_3x3)

@@ -11,7 +11,7 @@ import tempfile
 import torch
 
 import convtune
-from convtune.bench.contender import torch_call
+from convtune.bench.contender import TUNED_AT_ONCE, torch_call
 from convtune.problem import DIRECTIONS
 from convtune.tuning.case import Case
 
@@ -48,5 +48,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as store, convtune.enabled(cache_dir=store):
+    with tempfile.TemporaryDirectory() as store, convtune.enabled(cache_dir=store, **TUNED_AT_ONCE):
         main()

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 from support import assert_exact_enough, awkward_problems, exact, favouring
 
 import convtune
@@ -57,6 +58,15 @@ def test_a_winner_that_goes_wrong_fails_the_verdict(monkeypatch):
     offset.append(0.01)
     with pytest.raises(ConvtuneError, match="wrong result"):
         contender.verdict()
+
+
+def test_a_digest_depends_on_the_result_alone(monkeypatch):
+    contender, other = Contender("default", {}), PROBLEM.replace(direction="backward_filter")
+    digests = [contender.digest(problem) for problem in (PROBLEM, other, PROBLEM)]
+    assert digests[0] == digests[2] != digests[1]
+
+    monkeypatch.setattr(F, "conv2d", lambda *given: torch.conv2d(*given).nextafter(torch.ones(())))
+    assert Contender("default", {}).digest(PROBLEM) != digests[0]
 
 
 def test_a_summary_takes_geometric_means():

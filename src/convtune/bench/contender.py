@@ -1,10 +1,9 @@
 """One side of a comparison, in a process of its own: PyTorch's plan cache ignores its flags."""
 
-import signal
+import hashlib
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection
 from typing import Any, Literal
 
 import torch
@@ -15,7 +14,7 @@ from convtune.arguments import pad_amounts
 from convtune.backends.base import Operands
 from convtune.backends.pytorch import stock_plan
 from convtune.decision import Decision
-from convtune.errors import ConvtuneError, summary
+from convtune.errors import ConvtuneError
 from convtune.hardware import hardware_of
 from convtune.problem import Problem
 from convtune.runtime import decisions, state
@@ -24,26 +23,14 @@ from convtune.tuning.case import Case
 
 Role = Literal["default", "benchmark", "convtune"]
 
+# Every problem is tuned in full at its first call, even a new size of a known layer.
+TUNED_AT_ONCE = {"background": False, "tuning_share": 1}
+
 _GRAPH_SECONDS = 1e-3  # Long enough to hide the launch of the graph itself.
 _MOST_CALLS_IN_A_GRAPH = 32
 _HOST_CALLS = 12  # So few that the launch queue never fills up and makes the host wait.
 _HOST_DEVICE_SECONDS = 10e-3
 _SPIN_SECONDS = 0.02  # OpenMP threads of the contender before keep their cores busy this long.
-
-
-def serve(connection: Connection, role: Role, settings: Mapping[str, object]) -> None:
-    """Answers (method, arguments) with (error message or None, result) until the pipe closes."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides when to stop.
-    contender = Contender(role, settings)
-    while True:
-        try:
-            method, arguments = connection.recv()
-        except EOFError:
-            return
-        try:
-            connection.send((None, getattr(contender, method)(*arguments)))
-        except Exception as error:
-            connection.send((summary(error), None))
 
 
 def torch_call(problem: Problem, operands: Operands) -> Callable[[], Operands]:
@@ -92,7 +79,7 @@ class Contender:
     def start(self) -> None:
         torch.backends.cudnn.benchmark = self._role == "benchmark"
         if self._role == "convtune":
-            convtune.enable(**{**self._settings, "verbose": False})
+            convtune.enable(**{**self._settings, **TUNED_AT_ONCE, "verbose": False})
             decisions.observers.append(self._note_winner)
         if state.current_settings(**self._settings).deterministic:
             torch.backends.cudnn.deterministic = True
@@ -135,6 +122,16 @@ class Contender:
         floor = hardware_of(self._problem.device).floor(self._problem)
         return self._winner, error, self._tuning_seconds, floor
 
+    def digest(self, problem: Problem) -> str:
+        """A hash of the result's bytes. The operands are seeded, and so alike in every process."""
+        if vars(self).get("_problem") != problem:
+            self.set_up(problem)
+        done, hashed = self._call(), hashlib.sha256()
+        for tensor in (done.out, done.bias):
+            if tensor is not None:
+                hashed.update(tensor.contiguous().view(-1).view(torch.uint8).cpu().numpy().data)
+        return hashed.hexdigest()
+
     def host_seconds(self) -> float:
         """The median time that one call keeps the calling thread busy."""
         time.sleep(0 if self._on_gpu else _SPIN_SECONDS)
@@ -176,8 +173,8 @@ class Contender:
 
     def release(self) -> None:
         self._graph = None
-        vars(self).pop("_case", None)
-        vars(self).pop("_call", None)
+        for name in ("_problem", "_case", "_call"):
+            vars(self).pop(name, None)
         if self._stream is not None and _is_memory_tight():
             torch.cuda.empty_cache()
 

@@ -1,17 +1,16 @@
 """Drives the three contenders, which take turns on one device."""
 
-import multiprocessing
+import contextlib
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Self, get_args
 
 import torch
 
 from convtune.arguments import resolve_device
-from convtune.bench import contender
 from convtune.bench.contender import Role
 from convtune.bench.results import Comparison, Measurement
-from convtune.errors import ConvtuneError
+from convtune.bench.worker import Worker
 from convtune.problem import Problem
 from convtune.settings import Settings
 
@@ -21,56 +20,31 @@ _ROUNDS_AGAIN = 11
 _SLOW_SECONDS = 5e-3  # A call this long varies so little that one sample will do.
 
 
-class _Worker:
-    def __init__(self, role: Role, settings: Mapping[str, object], timeout: float) -> None:
-        self._timeout = timeout
-        context = multiprocessing.get_context("spawn")
-        self.role = role
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(
-            target=contender.serve, args=(theirs, role, dict(settings)), daemon=True
-        )
-        self._process.start()
-        theirs.close()
-
-    def send(self, method: str, *arguments: object) -> None:
-        try:
-            self._pipe.send((method, arguments))
-        except OSError:
-            raise self._lost() from None
-
-    def receive(self) -> Any:
-        try:
-            if not self._pipe.poll(self._timeout):
-                raise ConvtuneError(f"{self.role}: no answer within {self._timeout:g} s")
-            error, result = self._pipe.recv()
-        except (EOFError, OSError):
-            raise self._lost() from None
-        if error is not None:
-            raise ConvtuneError(f"{self.role}: {error}")
-        return result
-
-    def ask(self, method: str, *arguments: object) -> Any:
-        self.send(method, *arguments)
-        return self.receive()
-
-    def stop(self) -> None:
-        self._pipe.close()
-        self._process.kill()
-        self._process.join()
-
-    def _lost(self) -> ConvtuneError:
-        self._process.join(5)
-        return ConvtuneError(f"the {self.role} process ended with status {self._process.exitcode}")
+def start_contender(
+    role: Role, settings: Mapping[str, object], timeout: float, start_method: str = "spawn"
+) -> Worker:
+    factory = "convtune.bench.contender:Contender"
+    return Worker(role, factory, (role, dict(settings)), timeout, start_method)
 
 
 class Bench:
-    def __init__(self, settings: Mapping[str, object], timeout: float = 300.0) -> None:
-        """`timeout` is for one step of one contender. PyTorch's own tuner can stall for longer."""
+    def __init__(
+        self,
+        settings: Mapping[str, object],
+        timeout: float = 300.0,
+        peer_timeout: float | None = None,
+        start_method: str = "spawn",
+    ) -> None:
+        """`timeout` is for one step of one contender.
+
+        `peer_timeout` replaces it for PyTorch's first call, in which its own tuner can stall.
+        """
         self._timeout = timeout
+        self._peer_timeout = peer_timeout
+        self._start_method = start_method
         Settings.of(**settings)  # A bad value is reported here, not from a worker.
         self._settings = settings
-        self._workers: list[_Worker] = []
+        self._workers: list[Worker] = []
         self._device = resolve_device(None)
         self._environments: dict[torch.device, dict[str, Any]] = {}
 
@@ -88,11 +62,21 @@ class Bench:
         return self._environments[self._device]
 
     def measure(self, problem: Problem) -> Comparison:
-        if problem.device != self._device:
-            self._stop()
-            self._device = problem.device
-        try:
+        with self._working_on(problem.device):
             return self._measure(problem)
+
+    def digest(self, problem: Problem) -> str:
+        """A hash of convtune's result, from seeded operands."""
+        with self._working_on(problem.device):
+            return str(self._running()[-1].ask("digest", problem))
+
+    @contextlib.contextmanager
+    def _working_on(self, device: torch.device) -> Iterator[None]:
+        if device != self._device:
+            self._stop()
+            self._device = device
+        try:
+            yield
         except BaseException:
             self._stop()  # A CUDA error spoils its process for good.
             raise
@@ -100,7 +84,8 @@ class Bench:
     def _measure(self, problem: Problem) -> Comparison:
         workers = self._running()
         self._ask_all("set_up", problem)
-        first = [worker.ask("first_call") for worker in workers]
+        first = [worker.ask("first_call", timeout=self._peer_timeout) for worker in workers[:-1]]
+        first.append(workers[-1].ask("first_call"))
         winner, error, tuning_seconds, floor = workers[-1].ask("verdict")
         host = [worker.ask("host_seconds") for worker in workers]
         device = self._device_seconds(_ROUNDS, _SLOW_SECONDS)
@@ -119,10 +104,11 @@ class Bench:
                     taken.append(worker.ask("device_seconds"))
         return [statistics.median(taken) for taken in samples]
 
-    def _running(self) -> list[_Worker]:
+    def _running(self) -> list[Worker]:
         if not self._workers:
             self._workers = [
-                _Worker(role, self._settings, self._timeout) for role in get_args(Role)
+                start_contender(role, self._settings, self._timeout, self._start_method)
+                for role in get_args(Role)
             ]
             self._ask_all("start")
             self._environments[self._device] = self._workers[0].ask("describe", self._device)

@@ -1,0 +1,158 @@
+"""Deterministic mode on the suite's backward problems: its speed, and whether it repeats.
+
+    python benchmarks/deterministic.py [--sample 40 --seed 0]
+    python benchmarks/deterministic.py --device cpu --workload small --sample 2
+
+Times are those of `convtune bench`, with cudnn.deterministic=True on every side. The peer also has
+cudnn.benchmark=True; `default` has not. A further process, in mode strict on the same store,
+computes each result again from the same seeded operands, and the two are compared by hash.
+A problem on which PyTorch stalls is still hashed, but is left out of the means.
+"""
+
+import contextlib
+import random
+import statistics
+import sys
+import tempfile
+from argparse import Namespace
+from collections import defaultdict
+
+from harness.output import Output, parser_for, positive
+from harness.team import start_fork_server
+
+from convtune.errors import ConvtuneError
+
+BACKWARD = ("backward_input", "backward_filter")
+RATIOS = ("over_peer", "over_default", "over_better")
+
+
+def stratified(entries: list, count: int, seed: int) -> list:
+    """Each family gets its share, to within one, so that the mean estimates that of them all."""
+    rng = random.Random(seed)
+    ordered = sorted(entries, key=lambda entry: (entry.layer.family, rng.random()))
+    count = min(count, len(ordered))
+    offset = rng.randrange(len(ordered))
+    chosen = [ordered[(offset + index * len(ordered)) // count] for index in range(count)]
+    rng.shuffle(chosen)  # A run that is cut short is then a fair sample too.
+    return chosen
+
+
+class SecondProcess:
+    """It cannot tune, and is replaced after a failure."""
+
+    def __init__(self, start) -> None:
+        self._start = start
+        self._replace()
+
+    def digest(self, problem) -> str:
+        try:
+            if not self._ready:
+                self._worker.receive()
+                self._ready = True
+            return self._worker.ask("digest", problem)
+        except ConvtuneError as error:
+            self.close()
+            self._replace()
+            raise ConvtuneError(f"second process: {error}") from None
+
+    def close(self) -> None:
+        self._worker.stop()
+
+    def _replace(self) -> None:
+        self._worker, self._ready = self._start(), False
+        self._worker.send("start")
+
+
+def measure(entry, bench, second: SecondProcess, output: Output) -> dict:
+    layer, problem = entry.layer, entry.problem
+    label = f"{layer.name} {layer.direction} {layer.layout}"
+    row = {"name": layer.name, "family": layer.family, "problem": problem.to_json()}
+    try:
+        timed = bench.measure(problem)
+    except ConvtuneError as error:
+        row["untimed"], text = str(error), f"not timed ({error})"
+        if "convtune" in str(error).partition(":")[0]:
+            output.fail(f"{label}: {error}")
+            return row
+    else:
+        ratios = (timed.speedup, timed.speedup_over_default)
+        row |= timed.to_json() | dict(zip(RATIOS, (*ratios, min(ratios)), strict=True))
+        text = (
+            f"{timed.convtune.device_seconds * 1e6:.1f} us, {ratios[0]:.2f}x the peer, "
+            f"{ratios[1]:.2f}x the default, {timed.winner}"
+        )
+    try:
+        row["digests"] = [bench.digest(problem), second.digest(problem)]
+    except ConvtuneError as error:
+        output.fail(f"{label}: {error}")
+    else:
+        row["identical"] = len(set(row["digests"])) == 1
+        if not row["identical"]:
+            output.fail(f"{label}: the second process got other bits")
+    output.emit("problem", f"{label}: {text}", **row)
+    return row
+
+
+def summarize(rows: list[dict], output: Output) -> None:
+    families = defaultdict(list)
+    for row in rows:
+        families[row["family"]].append(row)
+    for family, members in [*sorted(families.items()), ("all", rows)]:
+        timed = [row for row in members if "untimed" not in row]
+        identical = sum(row.get("identical", False) for row in members)
+        figures = {"problems": len(members), "timed": len(timed), "identical": identical}
+        text = f"{family:12} {identical:3} of {len(members):3} identical, {len(timed):3} timed"
+        if timed:
+            figures |= {r: statistics.geometric_mean(row[r] for row in timed) for r in RATIOS}
+            figures["worst"] = min(row["over_peer"] for row in timed)
+            text += (
+                ": {over_peer:.2f}x the peer (worst {worst:.2f}x), "
+                "{over_default:.2f}x the default, {over_better:.2f}x the better of the two"
+            ).format(**figures)
+        output.emit("summary", text, family=family, **figures)
+
+
+def main(options: Namespace) -> int:
+    output = Output(options)
+    forking = start_fork_server("convtune.bench.contender")
+    # Only now, so that PyTorch is imported here and in the fork server side by side.
+    from convtune.bench.session import Bench, start_contender
+    from convtune.formats.selection import Selection
+    from convtune.formats.workloads import read_workload
+
+    selection = Selection(direction=BACKWARD, family=tuple(options.family))
+    entries = selection.entries(read_workload(options.workload), options.device)
+    rows = []
+    with tempfile.TemporaryDirectory() as empty:
+        settings = {"cache_dir": options.cache_dir or empty, "deterministic": True}
+        strict = settings | {"mode": "strict"}
+        second = SecondProcess(
+            lambda: start_contender("convtune", strict, options.timeout, forking)
+        )
+        with (
+            contextlib.closing(second),
+            Bench(settings, options.timeout, options.peer_timeout, forking) as bench,
+        ):
+            for entry in stratified(entries, options.sample or len(entries), options.seed):
+                rows.append(measure(entry, bench, second, output))
+                if output.seconds > options.seconds:
+                    break
+            with contextlib.suppress(ConvtuneError):
+                output.emit("environment", str(bench.environment), **bench.environment)
+    summarize(rows, output)
+    return int(output.failures > 0)
+
+
+if __name__ == "__main__":
+    parser = parser_for(__doc__)
+    parser.add_argument("--workload", default="suite")
+    parser.add_argument("--family", nargs="+", default=[])
+    parser.add_argument("--sample", type=positive, help="this many problems; default: all")
+    parser.add_argument(
+        "--seconds", type=float, default=float("inf"), help="start no problem after this long"
+    )
+    parser.add_argument(
+        "--peer-timeout", type=float, default=15, help="seconds for PyTorch's first call"
+    )
+    parser.add_argument("--cache-dir", help="convtune's store; default: an empty one")
+    sys.exit(main(parser.parse_args()))

@@ -1,0 +1,1 @@
+"""What the scripts beside this package share, and the parts that run in their workers."""
