@@ -1,5 +1,6 @@
 """cuDNN's fused graphs: what they compute, which addresses they get, and their engines on a GPU."""
 
+import contextlib
 import ctypes
 import itertools
 import struct
@@ -14,10 +15,11 @@ import convtune
 from convtune import Epilogue, Problem
 from convtune.backends.base import Declined, Extras, Limits
 from convtune.backends.cudnn import descriptors as d
-from convtune.backends.cudnn import library, operations
+from convtune.backends.cudnn import engines, library, operations
 from convtune.backends.cudnn.addresses import AligningPlan
 from convtune.backends.cudnn.descriptors import Attribute, Kind, Type
 from convtune.backends.cudnn.engines import CompiledEngines, Engines
+from convtune.backends.cudnn.graph import Choice
 from convtune.backends.cudnn.operations import Mode, Operations
 from convtune.backends.program_plan import slot_words
 from convtune.epilogue import ACTIVATIONS, FACTORS
@@ -54,9 +56,9 @@ def on_paper(monkeypatch):
     )
 
 
-def evaluate(problem, operands):
+def evaluate(problem, operands, adds_bias=False):
     """The graph as cuDNN's manual defines it, in the types that it declares."""
-    graph, (side, scale, side_scale) = Operations(problem), operands.extras
+    graph, (side, scale, side_scale) = Operations(problem, adds_bias), operands.extras
     given = {Slot.BIAS: operands.bias, Slot.SIDE: side, Slot.SCALE: scale}
     given |= {Slot.SIDE_SCALE: side_scale, ZEROS: torch.zeros(problem.bias_size)}
     made = {}
@@ -105,6 +107,51 @@ def test_the_graph_computes_the_definition(activation, on_paper):
             assert_exact_enough(
                 problem, evaluate(problem, operands), exact_fused(problem, operands)
             )
+
+
+def test_a_plain_graph_has_the_bias_only_if_asked(on_paper):
+    problem = layer(Epilogue())
+    operands = Case(problem, seed=0).operands
+
+    done = evaluate(problem, operands, adds_bias=True)
+
+    assert_exact_enough(problem, done, exact_fused(problem, operands))
+    assert len(Operations(problem).descriptors) == 1
+
+
+@pytest.fixture
+def suggesting(monkeypatch):
+    """A cuDNN whose plain graphs have engines 0 to 3, and those with a bias 10 to 13."""
+
+    def graph(problem, adds_bias=False):
+        return SimpleNamespace(
+            suggestions=lambda _: [Choice(10 * adds_bias + i, ((2, 0),)) for i in range(4)],
+            engine=lambda _: SimpleNamespace(
+                notes=frozenset(), compiles=False, spreads_nan=False, knobs={2: range(2)}
+            ),
+            plan=lambda _: SimpleNamespace(number=lambda _: 0),
+            calls=lambda _: [],
+            complaint="",
+        )
+
+    monkeypatch.setattr(engines, "_graph", graph)
+    monkeypatch.setattr(library, "unavailable", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+
+
+def test_engines_with_a_bias_compete_for_plain_forward_problems_only(suggesting):
+    problem, limits = layer(Epilogue()), Limits()
+    configs = Engines().configs(problem, limits)
+
+    assert [config["engine"] for config in configs] == [0, 10, 11, 1, 2, 3]
+    plans = [Engines().prepare(problem, config, limits) for config in configs[:2]]
+    assert [isinstance(plan, AligningPlan) for plan in plans] == [False, True]
+    assert Engines().refine(problem, configs, limits) == [c | {"k2": 1} for c in configs[:2]]
+    assert isinstance(Engines().prepare(problem, configs[1] | {"bias": 0}, limits), Declined)
+    for change in ({"bias": False}, {"direction": "backward_input"}):
+        other = problem.replace(**change)
+        assert not any("bias" in config for config in Engines().configs(other, limits))
+        assert isinstance(Engines().prepare(other, configs[1], limits), Declined)
 
 
 @pytest.mark.parametrize("bias", [False, True])
@@ -171,6 +218,17 @@ def test_an_engine_follows_new_scales_and_misaligned_addresses(algorithm, epilog
         done = plan.run(arranged(case.operands))
         assert_exact_enough(problem, done, exact_fused(problem, case.operands))
     assert plan.capture_failure(case.operands) is None
+
+
+@pytest.mark.gpu
+def test_an_engine_adds_a_plain_problems_bias():
+    problem = layer(Epilogue(), device="cuda")
+    config = next(each for each in Engines().configs(problem, Limits()) if "bias" in each)
+    plan, case = Engines().prepare(problem, config, Limits()), Case(problem, seed=0)
+
+    for operands in (case.operands, misaligned(case.operands)):
+        case.poison_results()
+        assert_exact_enough(problem, plan.run(operands), exact_fused(problem, case.operands))
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from convtune.backends.base import Algorithm, Declined, Limits, Plan, not_on_nvidia
-from convtune.backends.program_plan import ProgramPlan
+from convtune.backends.kernels.bias import plan_with_bias
 from convtune.decision import Config
 from convtune.errors import LibraryError
 from convtune.launch import driver
@@ -82,7 +82,7 @@ class Matmul(Algorithm):
             Call(library.cublasSetWorkspace_v2, [handle, Slot.WORKSPACE, workspace]),
             Call(library.cublasGemmStridedBatchedEx, [handle, *_product(problem)]),
         ]
-        return ProgramPlan(problem, calls, workspace)
+        return plan_with_bias(problem, calls, workspace, limits)
 
 
 def _product(problem: Problem) -> list[Argument]:

@@ -5,6 +5,7 @@ import functools
 import math
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ import torch
 from convtune.backends.base import Algorithm, Declined, Limits, Plan
 from convtune.backends.containment import spreading_objection
 from convtune.backends.cudnn import library as cudnn
-from convtune.backends.program_plan import ProgramPlan
+from convtune.backends.kernels.bias import plan_with_bias
 from convtune.decision import Config
 from convtune.errors import LibraryError
 from convtune.launch import driver
@@ -52,7 +53,8 @@ class Classic(Algorithm):
         self._spreads_nan = name.startswith(("FFT", "WINOGRAD"))
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
-        plan = self.prepare(problem, {}, limits)  # As cheap as any other way to ask cuDNN.
+        # As cheap as any other way to ask cuDNN. At quick effort, the bias compiles nothing.
+        plan = self.prepare(problem, {}, replace(limits, effort="quick"))
         return plan if isinstance(plan, Declined) else [{}]
 
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
@@ -67,7 +69,8 @@ class Classic(Algorithm):
                 workspace = described.workspace_bytes(number)
         except (LibraryError, AttributeError) as error:  # The interface is deprecated, and may go.
             return Declined(f"cuDNN does not run it on this problem: {error}")
-        plan = ProgramPlan(problem, described.calls(number, workspace), workspace, owns=described)
+        calls = described.calls(number, workspace)
+        plan = plan_with_bias(problem, calls, workspace, limits, owns=described)
         plan.spreads_nan = self._spreads_nan
         return plan
 

@@ -1,6 +1,7 @@
 """cuDNN's engines: what its heuristics suggest, then a search around the best ones' knobs.
 
 A configuration is {"engine": index, "k<knob>": value, ...}, numbered as cuDNN numbers them.
+With "bias": 1, the engine is one for a plain forward problem's convolution and bias together.
 """
 
 import functools
@@ -16,7 +17,7 @@ from convtune.backends.cudnn import descriptors, library
 from convtune.backends.cudnn.addresses import AligningPlan
 from convtune.backends.cudnn.graph import NONFUSED_WINOGRAD, Choice, Engine, Graph, Heuristic, Note
 from convtune.backends.cudnn.operations import has_precompiled_pattern
-from convtune.backends.program_plan import ProgramPlan
+from convtune.backends.kernels.bias import plan_with_bias
 from convtune.decision import Config
 from convtune.errors import LibraryError
 from convtune.hardware import hardware_of
@@ -24,6 +25,8 @@ from convtune.launch import driver
 from convtune.problem import Problem
 
 _REFINED_ENGINES = 2
+_WITH_BIAS = {"bias": 1}
+_TRIED_WITH_BIAS = 2
 _COMPILED_IF_FUSED = {"quick": 3, "normal": 3, "thorough": 16}
 
 
@@ -34,6 +37,7 @@ class Engines(Algorithm):
     fuses = True
     _lists: ClassVar[tuple[Heuristic, ...]] = (Heuristic.A, Heuristic.B)
     _safe_choices = 3
+    _tries_bias_engines = True
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         if declined := library.unavailable(problem) or self._cannot_fuse(problem):
@@ -41,28 +45,27 @@ class Engines(Algorithm):
         try:
             with torch.cuda.device(problem.device):
                 graph = _graph(problem)
-                ranks = itertools.zip_longest(*(graph.suggestions(mode) for mode in self._lists))
-                choices = dict.fromkeys(choice for rank in ranks for choice in rank if choice)
-                allowed = [
-                    c
-                    for c in choices
-                    if not self._objection(graph.engine(c.engine), problem, limits)
-                ]
+                allowed = self._suggested(graph, problem, limits)
         except LibraryError as error:
             return Declined(f"cuDNN does not take this problem: {error}")
         if library.too_slow_to_try(problem):  # The general engines are at the lists' ends.
             allowed = allowed[: self._safe_choices]
+        else:  # Early, as the tuner may not reach the list's end.
+            allowed[1:1] = self._suggested_with_bias(problem, limits)
         reason = f"cuDNN suggests no such engine: {graph.complaint}".removesuffix(": ")
-        return [_as_config(choice) for choice in allowed] or Declined(reason)
+        return allowed or Declined(reason)
 
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
         if declined := library.unavailable(problem) or self._cannot_fuse(problem):
             return declined
-        if (choice := _as_choice(config)) is None:
+        adds_bias = "bias" in config
+        if (choice := _as_choice(config)) is None or (
+            adds_bias and not self._may_add_bias(problem)
+        ):
             return Declined(f"a configuration is an engine and its knobs, got {dict(config)}")
         try:
             with torch.cuda.device(problem.device):
-                graph = _graph(problem)
+                graph = _graph(problem, adds_bias)
                 engine = graph.engine(choice.engine)
                 if objection := self._objection(engine, problem, limits):
                     return Declined(objection)
@@ -70,8 +73,11 @@ class Engines(Algorithm):
                 workspace = plan.number(descriptors.PLAN_WORKSPACE)
         except LibraryError as error:
             return Declined(f"cuDNN has no such plan: {error}")
-        kind = AligningPlan if problem.is_fused else ProgramPlan
-        ready = kind(problem, graph.calls(plan), workspace, owns=plan)
+        ready: Plan
+        if problem.is_fused or adds_bias:
+            ready = AligningPlan(problem, graph.calls(plan), workspace, owns=plan)
+        else:
+            ready = plan_with_bias(problem, graph.calls(plan), workspace, limits, owns=plan)
         ready.spreads_nan = engine.spreads_nan
         return ready
 
@@ -79,13 +85,39 @@ class Engines(Algorithm):
         self, problem: Problem, ranked: Sequence[Config], limits: Limits
     ) -> Sequence[Config]:
         """Turns one knob at a time, on the best configuration of each of the best engines."""
-        leaders: dict[int, Choice] = {}
-        for choice in filter(None, map(_as_choice, ranked)):
-            leaders.setdefault(choice.engine, choice)
+        leaders: dict[tuple[int, bool], Choice] = {}
+        for config in ranked:
+            if choice := _as_choice(config):
+                leaders.setdefault((choice.engine, "bias" in config), choice)
         with torch.cuda.device(problem.device):
-            graph = _graph(problem)
-            turned = [_neighbours(c, graph) for c in list(leaders.values())[:_REFINED_ENGINES]]
-            return [_as_config(c) for rank in itertools.zip_longest(*turned) for c in rank if c]
+            turned = [
+                [_as_config(c, adds_bias) for c in _neighbours(choice, _graph(problem, adds_bias))]
+                for (_, adds_bias), choice in list(leaders.items())[:_REFINED_ENGINES]
+            ]
+        return [config for rank in itertools.zip_longest(*turned) for config in rank if config]
+
+    def _suggested(self, graph: Graph, problem: Problem, limits: Limits) -> list[Config]:
+        ranks = itertools.zip_longest(*(graph.suggestions(mode) for mode in self._lists))
+        choices = dict.fromkeys(choice for rank in ranks for choice in rank if choice)
+        return [
+            _as_config(choice)
+            for choice in choices
+            if not self._objection(graph.engine(choice.engine), problem, limits)
+        ]
+
+    def _suggested_with_bias(self, problem: Problem, limits: Limits) -> list[Config]:
+        if not self._may_add_bias(problem):
+            return []
+        try:
+            with torch.cuda.device(problem.device):
+                configs = self._suggested(_graph(problem, adds_bias=True), problem, limits)
+        except LibraryError:  # The engines without a bias still serve.
+            return []
+        return [{**config, **_WITH_BIAS} for config in configs[:_TRIED_WITH_BIAS]]
+
+    def _may_add_bias(self, problem: Problem) -> bool:
+        is_plain_forward = problem.direction == "forward" and not problem.is_fused
+        return self._tries_bias_engines and is_plain_forward and problem.bias
 
     def _cannot_fuse(self, problem: Problem) -> Declined | None:
         if problem.dtype == torch.int8:  # In 9.19, on every problem that was tried.
@@ -119,6 +151,7 @@ class FallbackEngines(Engines):
 
     name = "cudnn_fallback"
     _lists = (Heuristic.FALLBACK,)
+    _tries_bias_engines = False
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         return library.too_slow_to_try(problem) or super().configs(problem, limits)
@@ -133,6 +166,7 @@ class CompiledEngines(Engines):
     name = "cudnn_compiled"
     compiles = True
     _lists = (Heuristic.A, Heuristic.B, Heuristic.FALLBACK)
+    _tries_bias_engines = False
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         configs = super().configs(problem, limits)
@@ -164,24 +198,27 @@ class CompiledEngines(Engines):
         return floors * hardware.floor(problem)
 
 
-def _graph(problem: Problem) -> Graph:
+def _graph(problem: Problem, adds_bias: bool = False) -> Graph:
     driver.bind_context(problem.device.index)
-    return _cached_graph(problem)
+    return _cached_graph(problem, adds_bias)
 
 
 @functools.lru_cache(maxsize=8)
-def _cached_graph(problem: Problem) -> Graph:
-    return Graph(problem.with_rank(2))
+def _cached_graph(problem: Problem, adds_bias: bool) -> Graph:
+    return Graph(problem.with_rank(2), adds_bias)
 
 
-def _as_config(choice: Choice) -> Config:
-    return {"engine": choice.engine} | {f"k{knob}": value for knob, value in choice.knobs}
+def _as_config(choice: Choice, adds_bias: bool = False) -> Config:
+    knobs = {f"k{knob}": value for knob, value in choice.knobs}
+    return {"engine": choice.engine} | knobs | (_WITH_BIAS if adds_bias else {})
 
 
 def _as_choice(config: Config) -> Choice | None:
     """cuDNN itself checks engine and knobs against its ranges, when it makes the plan."""
-    knobs = {name: value for name, value in config.items() if name != "engine"}
-    if "engine" not in config or not all(re.fullmatch(r"k\d{1,3}", name) for name in knobs):
+    knobs = {name: value for name, value in config.items() if name not in ("engine", "bias")}
+    if "engine" not in config or config.get("bias", 1) != 1:
+        return None
+    if not all(re.fullmatch(r"k\d{1,3}", name) for name in knobs):
         return None
     if not all(abs(value) < 2**31 for value in config.values()):
         return None

@@ -68,10 +68,10 @@ class Engine:
 
 
 class Graph:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, adds_bias: bool = False) -> None:
         self._device = problem.device
         self._handle = cudnn.handle(problem.device)
-        operations = Operations(problem)
+        operations = Operations(problem, adds_bias)
         self._addresses = operations.addresses
         attributes = {d.GRAPH_HANDLE: self._handle, d.GRAPH_OPERATIONS: operations.descriptors}
         self._graph = Descriptor(Kind.GRAPH, attributes)

@@ -55,9 +55,12 @@ def has_precompiled_pattern(problem: Problem) -> bool:
 
 
 class Operations:
-    """`descriptors` are in the order of execution. `addresses` go by the tensors' ids."""
+    """`descriptors` are in the order of execution. `addresses` go by the tensors' ids.
 
-    def __init__(self, problem: Problem) -> None:
+    A plain problem's bias is left out, unless the graph `adds_bias`.
+    """
+
+    def __init__(self, problem: Problem, adds_bias: bool = False) -> None:
         self.descriptors: list[Descriptor] = []
         self.addresses: dict[int, Argument] = {}
         self._problem = problem
@@ -69,7 +72,7 @@ class Operations:
             self._tensor(problem.dtype, shape, slot)
             for shape, slot in zip(problem.shapes, (Slot.A, Slot.B, Slot.OUT), strict=True)
         )
-        if not problem.is_fused:
+        if not (problem.is_fused or adds_bias):
             self._convolve(a, b, out)
             return
         x = self._tensor(self._math, problem.output)

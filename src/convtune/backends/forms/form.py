@@ -18,6 +18,7 @@ from convtune.backends.forms.views import View
 from convtune.backends.forms.wrapping import calls_around
 from convtune.backends.kernels import launches
 from convtune.backends.kernels.algorithm import beyond_kernels
+from convtune.backends.kernels.bias import plan_with_bias
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Config
 from convtune.hardware import hardware_of
@@ -172,7 +173,9 @@ def _compose(rewrite: Rewrite, inner: ProgramPlan, limits: Limits) -> ProgramPla
     copies = [copy for copy in rewrite.copies() if copy]
     calls = calls_around(inner, copies, own_bytes, limits.kernel_dir, clearing)
     workspace = own_bytes + inner.workspace_bytes
-    return ProgramPlan(problem, calls, workspace, rewrite.adds_bias, owns=inner)
+    if rewrite.adds_bias:
+        return ProgramPlan(problem, calls, workspace, fuses_bias=True, owns=inner)
+    return plan_with_bias(problem, calls, workspace, limits, owns=inner)
 
 
 class _TensorForm(Plan):

@@ -17,9 +17,10 @@ _BLOCKS_A_PROCESSOR = 2  # With fewer, a thread takes a single chunk.
 
 def finish_launch(problem: Problem, hardware: Hardware) -> Launch:
     """Sizes are arguments, so that a model's layers share a few compiled kernels."""
-    chunk, channels = MAX_ALIGNMENT // problem.dtype.itemsize, problem.output[1]
-    chunks, leftovers = divmod(math.prod(problem.output), chunk)
-    plane = 1 if problem.channels_innermost else math.prod(problem.output[2:])
+    chunk, channels = MAX_ALIGNMENT // problem.dtype.itemsize, problem.bias_size
+    result = problem.shapes[2]
+    chunks, leftovers = divmod(math.prod(result), chunk)
+    plane = 1 if problem.channels_innermost else math.prod(result[2:])
     is_short = plane < chunk
     period = math.lcm(channels * plane, chunk) // chunk if is_short else 1
     stride = round_up(_THREADS, period)
@@ -33,7 +34,8 @@ def finish_launch(problem: Problem, hardware: Hardware) -> Launch:
         "THREADS": _THREADS,
         "STEPS": steps,
         "SHORT_PLANES": is_short,
-        "RAGGED": not is_short and plane % chunk != 0,
+        # For a bias alone the choice between two planes costs less than another binary.
+        "RAGGED": not is_short and (plane % chunk != 0 or not problem.is_fused),
     }
     arguments = {
         "out": Slot.OUT,
