@@ -178,3 +178,13 @@ def test_damaged_text_raises_only_our_error():
         except ConvtuneError:
             refused += 1
     assert 1000 < refused < 2000
+
+
+def test_stablehlo_is_refused_with_the_way_to_get_hlo():
+    jax = pytest.importorskip("jax")
+    lhs, rhs = (jax.ShapeDtypeStruct(shape, "float32") for shape in [(1, 2, 5), (3, 2, 3)])
+    lowered = jax.jit(lambda a, b: jax.lax.conv(a, b, (1,), "VALID")).lower(lhs, rhs)
+
+    with pytest.raises(InvalidHlo, match=r'is StableHLO: use lowered.as_text\("hlo"\)'):
+        parse(lowered.as_text())
+    assert parse(lowered.as_text("hlo")).out_shape == (1, 3, 3)

@@ -37,6 +37,8 @@ def _only_convolution(text: str) -> Instruction:
     ]
     if len(found) == 1:
         return found[0]
+    if not found and "stablehlo.convolution" in text:
+        raise InvalidHlo('the text must be HLO, but is StableHLO: use lowered.as_text("hlo")')
     lines = ", ".join(map(str, sorted(each.opcode.line for each in found)))
     got = f"{len(found)}, on lines {lines}" if found else "none"
     raise InvalidHlo(f"the text must hold one HLO instruction convolution(lhs, rhs), but has {got}")
