@@ -1,0 +1,63 @@
+"""Where a step's device time goes: each kernel, under the operator that launched it."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from torch.autograd import DeviceType
+from torch.autograd.profiler_util import FunctionEvent
+from torch.profiler import ProfilerActivity, profile
+
+# Where each has its input, which the weight follows, and its stride.
+_CONVOLUTIONS = {"aten::convolution": (0, 3), "aten::convolution_backward": (1, 4)}
+
+
+def kernel_times(step: Callable[[], object], on_gpu: bool) -> list[dict[str, object]]:
+    """On a CPU, an operator's own time stands in for its kernel."""
+    activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]
+    with profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
+        step()
+    events = profiler.events()
+    labels = {event.name for event in events if event.is_user_annotation}
+    times, calls, unclaimed = Counter(), Counter(), Counter()
+    for event in events:
+        if event.device_type != DeviceType.CPU:
+            if event.name not in labels:
+                unclaimed[event.name] += event.time_range.elapsed_us()
+            continue
+        kernels = [(kernel.name, kernel.duration) for kernel in event.kernels]
+        for name, microseconds in kernels if on_gpu else [(event.name, event.self_cpu_time_total)]:
+            if name not in labels:
+                key = (*_owner(event), name)
+                times[key] += microseconds
+                calls[key] += 1
+                unclaimed[name] -= microseconds
+    times.update({("(no operator)", "", name): t for name, t in unclaimed.items() if t > 1})
+    fields = ("operator", "layer", "kernel")
+    return [
+        dict(zip(fields, key, strict=True), microseconds=time, calls=calls[key])
+        for key, time in times.items()
+    ]
+
+
+def _owner(event: FunctionEvent) -> tuple[str, str]:
+    """A convolution owns all that runs beneath it, such as copies and the sum for its bias."""
+    owner, above = (event.name, ""), event
+    while above is not None:
+        if above.name in _CONVOLUTIONS:
+            owner = (above.name, _layer(above))
+        above = above.cpu_parent
+    return owner
+
+
+def _layer(event: FunctionEvent) -> str:
+    def joined(values: list[int]) -> str:
+        return "x".join(map(str, values))
+
+    first, window = _CONVOLUTIONS[event.name]
+    text = " * ".join(map(joined, event.input_shapes[first : first + 2]))
+    if values := event.concrete_inputs[window : window + 4]:
+        stride, _, dilation, transposed = values
+        for mark, sizes in (("s", stride), ("d", dilation)):
+            text += f" {mark}{joined(sizes)}" if sizes and max(sizes) > 1 else ""
+        text += " transposed" * bool(transposed)
+    return text

@@ -1,0 +1,153 @@
+"""The scripts in benchmarks/, on the CPU at tiny sizes: what they report, never how fast."""
+
+import importlib
+import json
+import math
+import os
+import pkgutil
+import subprocess
+import sys
+from argparse import Namespace
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from convtune.formats.selection import Selection
+from convtune.formats.workloads import read_workload
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def load(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A script's records, by kind."""
+
+    def run(script, arguments):
+        command = [sys.executable, ROOT / "benchmarks" / script, *arguments.split()]
+        quick = {"PYTHONPATH": str(ROOT / "src"), "CONVTUNE_EFFORT": "quick"}
+        done = subprocess.run(
+            [*command, "--device", "cpu", "--output", "results.jsonl"],
+            cwd=tmp_path,
+            env=os.environ | quick | {"OMP_NUM_THREADS": "1", "CONVTUNE_LAUNCHER": "python"},
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        records = defaultdict(list)
+        for record in map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines()):
+            records[record["kind"]].append(record)
+        return records
+
+    return run
+
+
+def test_stream_agrees_with_pytorch_and_stops_its_tuner(run):
+    records = run(
+        "stream.py",
+        "--dtype float32 --channels 2 --longest 0.4 --lengths 4 --buckets 1 "
+        "--contenders convtune benchmark --stop-at 0",
+    )
+
+    ours, peer = records["contender"]
+    assert (ours["contender"], ours["done"], len(ours["memory"])) == ("convtune", 4, 5)
+    assert ours["stats"]["problems_tuned"] > 0
+    assert ours["difference"] < 1e-4
+    assert peer["stopped"]
+    assert [(each["over"], each["upper_bound"]) for each in records["ratio"]] == [
+        ("benchmark", True)
+    ]
+
+
+def test_deterministic_results_repeat_in_a_second_process(run, tmp_path):
+    (tmp_path / "tiny.csv").write_text("name,input,weight\ntiny,2x4x9x9,4x4x3x3\n")
+
+    records = run("deterministic.py", "--workload tiny.csv")
+
+    assert len({digest for each in records["problem"] for digest in each["digests"]}) == 2
+    overall = records["summary"][-1]
+    assert [overall[key] for key in ("family", "problems", "timed", "identical")] == [
+        "all",
+        2,
+        2,
+        2,
+    ]
+
+
+def test_models_reports_every_contender(run, tmp_path):
+    records = run(
+        "models.py",
+        "--models toy --small --layouts best --rounds 2 --turn-seconds 0 --second-process "
+        "--profile profile.txt",
+    )
+
+    *peers, ours = records["contender"]
+    assert len({(peer["side"], peer["layout"]) for peer in peers}) == 4
+    assert (ours["side"], ours["cold"], ours["late_trials"]) == ("convtune", True, 0)
+    assert ours["losses"][-1] < ours["losses"][0]
+    assert ours["difference"] < 1e-2
+    best = min(peer["seconds"] for peer in peers)
+    assert records["model"][0]["speedup"] == best / ours["seconds"]
+    assert records["second_process"][0]["stats"]["trials"] == 0
+    assert "backward 2x8x8x8 * 8x1x3x3" in (tmp_path / "profile.txt").read_text()
+
+
+@pytest.mark.parametrize("name", ["mednext3d", "hifigan", "unet3d", "convnext_tiny", "resnet50"])
+def test_a_network_has_the_convolutions_of_its_workload(load, name):
+    network, seen, wanted = load("networks").NETWORKS[name], Counter(), Counter()
+    pytest.importorskip(network.factory.partition(":")[0])
+
+    def note(conv, given):
+        padding = tuple((each, each) for each in conv.padding)
+        window = (conv.stride, padding, conv.dilation, conv.transposed)
+        seen[given[0].shape, conv.weight.shape, *window] += 1
+
+    with torch.device("meta"):
+        model = pkgutil.resolve_name(network.factory)()
+        for module in model.modules():
+            if hasattr(module, "transposed"):
+                module.register_forward_pre_hook(note)
+        model(torch.empty(network.input))
+
+    for layer in read_workload(name):
+        window = (layer.stride, layer.padding, layer.dilation, layer.transposed)
+        wanted[layer.input, layer.weight, *window] += layer.count
+    assert seen == wanted
+
+
+def test_a_sample_gives_each_family_its_share(load):
+    entries = Selection().entries(read_workload("suite"), "cpu")
+
+    sample = load("deterministic").stratified(entries, 40, seed=1)
+
+    taken = Counter(entry.layer.family for entry in sample)
+    assert len(set(sample)) == 40
+    for family, count in Counter(entry.layer.family for entry in entries).items():
+        assert abs(taken[family] - 40 * count / len(entries)) < 1
+
+
+def test_the_team_outlives_a_failure_and_a_stall(load):
+    output = load("harness.output").Output(Namespace(output=None))
+
+    with load("harness.team").Team(output, timeout=60) as team:
+        team.start("sound", "builtins:str", "abc")
+        team.start("failing", "builtins:int")
+        team.start("stalled", "threading:Event")
+
+        assert team.ask("stalled", "wait", timeout=0.01) is None
+        assert team.ask_at_once(["sound", "failing", "stalled"], "upper") == {"sound": "ABC"}
+    assert output.failures == 2
+
+
+def test_nan_never_agrees(load):
+    worst_difference = load("harness.agreement").worst_difference
+
+    assert worst_difference([1, [3, 4]], [1, [0, 4]]) == 0.75
+    assert worst_difference([math.nan, 1], [1, 1]) == math.inf
