@@ -35,10 +35,12 @@ GPU = {"device": "Some GPU", "processors": 132, "cuda": "13.0", "cudnn": 91900}
 pytestmark = pytest.mark.filterwarnings("error::convtune.ConvtuneWarning")
 
 
-def put(store, problem=PROBLEM, trials=TRIALS, effort="normal", limits=None, **environment):
+def put(
+    store, problem=PROBLEM, trials=TRIALS, effort="normal", limits=None, caveat=None, **environment
+):
     key = Key.of(problem.replace(device="cpu"), limits or Limits(), registry.all_algorithms())
     key = Key(key.environment | environment, key.limits, problem.to_json())
-    Store(store).save(key, Decision(problem, trials[0], trials[0], trials, effort, 0.5))
+    Store(store).save(key, Decision(problem, trials[0], trials[0], trials, effort, 0.5, caveat))
     return Store(store).folder / key.path
 
 
@@ -155,6 +157,70 @@ def test_higher_effort_wins_and_the_store_wins_a_tie(store, cache, tmp_path, eff
     text = cache("import", tmp_path / "x.json", *flags, code=0)
     assert text.startswith("kept decision" if wins == "im2col" else "replaced decision")
     assert winner() == wins
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "action"),
+    [
+        ("memory", None, "replaced"),
+        ("borrowed", "disturbed", "replaced"),
+        ("disturbed", "memory", "kept"),
+    ],
+)
+def test_a_final_decision_outranks_any_effort(store, cache, tmp_path, ours, theirs, action):
+    put(store, effort="thorough", caveat=ours)
+    put(tmp_path / "theirs", effort="quick", caveat=theirs)
+    cache("export", tmp_path / "x.json", "--cache-dir", tmp_path / "theirs")
+    cache("export", tmp_path / "ours.json")
+
+    assert cache("import", tmp_path / "x.json")["counts"] == {action: 1}
+    assert cache("import", tmp_path / "ours.json")["counts"].keys() <= {"kept", "same"}
+    assert cache("list")["entries"][0]["caveat"] == (theirs if action == "replaced" else ours)
+
+
+def test_list_and_explain_show_a_caveat_and_the_limits(store, cache, capsys):
+    put(store, caveat="memory", limits=Limits(workspace_bytes=1 << 20, contain_nan=True))
+
+    assert "provisional (memory), limit 1.00 MiB, contain_nan" in cache("list", code=0)
+    assert main(["explain"]) == 0
+    assert "provisional (memory): too little memory" in capsys.readouterr().out
+
+
+def test_verify_keeps_to_contain_nan(store, cache):
+    put(store, trials=(Trial("fft", seconds=1e-6),), limits=Limits(contain_nan=True))
+
+    assert "NaN" in cache("verify", code=1)
+
+
+def test_a_split_with_several_chains_is_imported_and_keeps_them_when_pruned(store, cache, tmp_path):
+    config = {"axis": 0, "pieces": 2}
+    inner = put(store, INNER, trials=TRIALS[1:2], limits=Limits(nesting=1))
+    middle = put(store, OTHER)
+    outer = put(store, trials=(Trial("split", config, 1e-6, inner="direct and im2col"),))
+    for seconds, path in enumerate((inner, middle, outer)):
+        os.utime(path, (seconds, seconds))
+    cache("export", tmp_path / "x.json")
+
+    assert cache("import", tmp_path / "x.json")["counts"] == {"same": 3}
+    cache("prune", "--max-size", cache("list")["bytes"] - 1)
+    assert [path.exists() for path in (inner, middle, outer)] == [True, False, True]
+
+
+def test_import_says_what_will_not_be_used_here(cache, tmp_path):
+    put(tmp_path / "theirs", torch="1.0")
+    cache("export", tmp_path / "x.json", "--cache-dir", tmp_path / "theirs")
+
+    assert "the first was made with torch 1.0" in cache("import", tmp_path / "x.json", code=0)
+
+
+def test_the_stores_own_form_outlasts_the_replacement_of_its_inside(store, cache, tmp_path):
+    _, inner = put_form(store)
+    (theirs := tmp_path / "theirs" / inner.relative_to(store)).parent.mkdir(parents=True)
+    theirs.write_text(inner.read_text().replace("im2col", "direct"))
+    cache("export", tmp_path / "x.json", "--cache-dir", tmp_path / "theirs")
+
+    assert cache("import", tmp_path / "x.json", "--overwrite")["counts"] == {"replaced": 1}
+    assert winner() == "channels_last, then im2col"
 
 
 def test_an_imported_form_finds_its_chain_in_the_stores_own_inner_decision(store, cache, tmp_path):
@@ -346,8 +412,10 @@ def test_prune_removes_only_what_is_stale_damaged_or_abandoned(store, cache):
     planned = cache("prune", "--dry-run")["removed"]
     assert files(store) == before
     assert cache("prune")["removed"] == planned
-    assert {store / path for path in before.keys() - files(store)} == {stale, damaged, old}
-    assert [each["path"] for each in cache("prune", "--other-devices")["removed"]] == [str(foreign)]
+    (index,) = [store / path for path in before if path.match(f"{stale.parent.name}/*.txt")]
+    assert {store / path for path in before.keys() - files(store)} == {stale, damaged, old, index}
+    decision, its_index = cache("prune", "--other-devices")["removed"]
+    assert (decision["path"], its_index["kind"]) == (str(foreign), "index")
 
 
 def test_a_bound_removes_the_oldest_but_not_the_inside_of_a_newer_form(store, cache):
@@ -355,7 +423,7 @@ def test_a_bound_removes_the_oldest_but_not_the_inside_of_a_newer_form(store, ca
     for seconds, path in enumerate((inner, middle, outer)):
         os.utime(path, (seconds, seconds))
 
-    cache("prune", "--max-size", outer.stat().st_size + inner.stat().st_size)
+    cache("prune", "--max-size", cache("list")["bytes"] - 1)
     assert [path.exists() for path in (inner, middle, outer)] == [True, False, True]
 
 
@@ -368,8 +436,8 @@ def test_clear_removes_only_what_convtune_wrote(store, cache):
     for each in (*theirs, store / "kernels" / f"{'a' * 32}.bin", store / f"launcher-{'a' * 16}.so"):
         each.write_text("x")
 
-    assert "would remove 4 files" in cache("clear", "--dry-run", code=0)
-    assert "removed 4 files" in cache("clear", code=0)
+    assert "would remove 5 files" in cache("clear", "--dry-run", code=0)
+    assert "removed 5 files" in cache("clear", code=0)
     assert "removed 1 file" in cache("clear", "--rules", code=0)
     assert {store / name for name in files(store)} == theirs
 

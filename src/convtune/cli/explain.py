@@ -19,6 +19,14 @@ _FLOORS = {
     "data": "as recorded",
 }
 
+_CAVEATS = {
+    "glanced": "only a few guesses were compared",
+    "borrowed": "the winner was taken over from a similar problem",
+    "disturbed": "other work on the device disturbed the timings",
+    "memory": "too little memory was free to try every candidate",
+    "suspect": "a candidate was left out, as a process died while running it",
+}
+
 
 def execute(options: Namespace) -> int:
     if options.compare:
@@ -51,6 +59,10 @@ def _print_verdict(result: Result, findings: Findings) -> None:
         print_line(f"         {in_words(quickest.chain)} has less device time, but {why}")
     if (lean := result.best_no_workspace) and lean.seconds and best.workspace_bytes:
         print_line(f"         without workspace: {in_words(lean.chain)}, {duration(lean.seconds)}")
+    if best.spreads_nan:
+        print_line("         it spreads NaN beyond its window; --contain-nan rules that out")
+    if result.caveat:
+        print_line(f"Caveat:  provisional ({result.caveat}): {_CAVEATS.get(result.caveat, '?')}")
     if result.floor:
         print_line(f"Floor:   {duration(result.floor)}, {_FLOORS[findings.rates.origin]}")
     else:

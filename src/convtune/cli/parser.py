@@ -36,7 +36,22 @@ def build_parser() -> argparse.ArgumentParser:
         return added
 
     measuring = (flags.workloads_and_device, flags.json, flags.selection, flags.settings)
-    command("tune", "tune a workload and store the decisions", *measuring, flags.log)
+    command(
+        "tune",
+        "tune a workload and store the decisions",
+        *measuring,
+        flags.log,
+        flags.load,
+        flags.supervision,
+    )
+    command(
+        "check",
+        "run one candidate under every guard",
+        flags.candidate,
+        flags.load,
+        flags.json,
+        flags.settings,
+    )
     command("bench", "time convtune beside PyTorch and the floor", *measuring, flags.output)
     run = command(
         "run", "run an unchanged PyTorch program, tuned", flags.program, flags.settings, flags.log

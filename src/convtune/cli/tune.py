@@ -1,81 +1,69 @@
 """convtune tune: tunes a workload and stores the decisions."""
 
 import statistics
+import sys
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-import convtune
+from convtune.cli import status
 from convtune.cli.batch import Batch, work_through
 from convtune.cli.labels import label_columns, record, without_configs
-from convtune.cli.memory import check_fits
-from convtune.cli.options import device_of, entries_of, settings_of
+from convtune.cli.options import entries_of, settings_of
 from convtune.cli.output import print_json, print_line, print_table
+from convtune.cli.ranks.launch import Launch, local_rank
+from convtune.cli.ranks.sharding import Shard
 from convtune.cli.words import counted, duration, ratio, size
-from convtune.decision import Decision, Trial
-from convtune.formats.selection import Entry
-from convtune.hardware import hardware_of
-from convtune.settings import Settings
-
-
-@dataclass(frozen=True, slots=True)
-class _Tuned:
-    decision: Decision
-    stored: bool  # The decision was there already.
-
-    @property
-    def seconds(self) -> float:
-        return self.decision.best.seconds or 0.0
-
-    @property
-    def pytorch_seconds(self) -> float | None:
-        own = (t for t in self.decision.trials if t.algorithm == "pytorch" and t.ok)
-        return next((trial.seconds for trial in own), None)
-
-    @property
-    def gain(self) -> float | None:
-        return (
-            self.pytorch_seconds / self.seconds if self.pytorch_seconds and self.seconds else None
-        )
-
-    @property
-    def tuning_seconds(self) -> float:
-        return 0.0 if self.stored else self.decision.tuning_seconds
+from convtune.cli.workers.job import Job, Tuned
+from convtune.cli.workers.supervisor import Supervisor
+from convtune.report.documents import trial_json
+from convtune.runtime import decisions, state
 
 
 def execute(options: Namespace) -> int:
-    flags = settings_of(options)
-    store = str(Settings.of(**flags).cache_dir)
-    device = device_of(options)
+    settings = state.current_settings(**settings_of(options))
+    # Resolved here, as a fresh worker does not have this process's PyTorch flags.
+    settings = replace(settings, deterministic=decisions.is_deterministic(settings))
+    launch = Launch.of_environment() if settings.cluster else None
+    job = Job(settings, options.device, local_rank() if launch else None, tuple(options.load))
+    with Supervisor(job, options.timeout) as supervisor:
+        place = supervisor.place
+        entries = entries_of(options, place.device, place.default_workload)
 
-    def tune(entry: Entry) -> _Tuned:
-        check_fits(entry.problem)
-        before = convtune.stats().problems_tuned
-        decision = convtune.tune(entry.problem, verbose=False, **flags)
-        return _Tuned(decision, stored=convtune.stats().problems_tuned == before)
+        def report(batch: Batch[Tuned]) -> None:
+            _report(batch, place.name, str(settings.cache_dir), options.json)
+            sys.stdout.flush()
 
-    batch = work_through(entries_of(options, device), tune, _describe)
-    device_name = hardware_of(device).name
-    if options.json:
+        if launch is not None:
+            shared = Shard(launch, entries, supervisor, options.rank_timeout, _describe).run(report)
+            return status.OK if shared is None else shared.exit_code
+        batch = work_through(entries, lambda entry: supervisor.tune(entry.problem), _describe)
+    report(batch)
+    return batch.exit_code
+
+
+def _report(batch: Batch[Tuned], device_name: str, store: str, as_json: bool) -> None:
+    if as_json:
         results = [record(entry) | _result_json(tuned) for entry, tuned in batch.done]
         document = {"device": device_name, "cache_dir": store, "results": results}
         print_json(document | batch.mishaps_json() | {"summary": _summary(batch)})
-        return batch.exit_code
+        return
     if batch.done:
         _print_results(batch, device_name)
         _print_summary(batch)
         print_line(f"Decisions are stored in {store}")
     for line in batch.mishap_lines():
         print_line(line)
-    return batch.exit_code
 
 
-def _describe(tuned: _Tuned) -> str:
+def _describe(tuned: Tuned) -> str:
     origin = "stored" if tuned.stored else f"tuned in {duration(tuned.tuning_seconds)}"
+    if tuned.decision.caveat:
+        origin += f"; provisional: {tuned.decision.caveat}"
     return f"{tuned.decision.best.algorithm}, {duration(tuned.seconds)} ({origin})"
 
 
-def _summary(batch: Batch[_Tuned]) -> dict[str, Any]:
+def _summary(batch: Batch[Tuned]) -> dict[str, Any]:
     results = [tuned for _, tuned in batch.done]
     compared = [(entry.layer.count, tuned) for entry, tuned in batch.done if tuned.gain]
     gains = [tuned.gain for tuned in results if tuned.gain]
@@ -91,34 +79,21 @@ def _summary(batch: Batch[_Tuned]) -> dict[str, Any]:
     }
 
 
-def _result_json(tuned: _Tuned) -> dict[str, Any]:
+def _result_json(tuned: Tuned) -> dict[str, Any]:
     best, frugal = tuned.decision.best, tuned.decision.best_no_workspace
     return {
-        "best": _trial_json(best),
-        "best_no_workspace": frugal and _trial_json(frugal),
+        "best": trial_json(best),
+        "best_no_workspace": frugal and trial_json(frugal),
         "pytorch_seconds": tuned.pytorch_seconds,
         "gain": tuned.gain,
+        "caveat": tuned.decision.caveat,
         "stored": tuned.stored,
         "tuning_seconds": tuned.tuning_seconds,
-        "trials": [_trial_json(trial) for trial in tuned.decision.trials],
+        "trials": [trial_json(trial) for trial in tuned.decision.trials],
     }
 
 
-def _trial_json(trial: Trial) -> dict[str, Any]:
-    fields = (
-        "algorithm",
-        "ok",
-        "seconds",
-        "host_seconds",
-        "workspace_bytes",
-        "error",
-        "failure",
-        "chain",
-    )
-    return {field: getattr(trial, field) for field in fields} | {"config": dict(trial.config)}
-
-
-def _print_results(batch: Batch[_Tuned], device_name: str) -> None:
+def _print_results(batch: Batch[Tuned], device_name: str) -> None:
     labels, shared = label_columns([entry for entry, _ in batch.done])
     results = [tuned for _, tuned in batch.done]
     print_line(", ".join([device_name, *shared]))
@@ -135,12 +110,14 @@ def _print_results(batch: Batch[_Tuned], device_name: str) -> None:
     print_line()
 
 
-def _print_summary(batch: Batch[_Tuned]) -> None:
+def _print_summary(batch: Batch[Tuned]) -> None:
     summary = _summary(batch)
     print_line(
         f"{counted(summary['problems'], 'problem')}: {summary['tuned']} tuned in "
         f"{summary['tuning_seconds']:.1f} s, {summary['stored']} already stored."
     )
+    if count := sum(tuned.decision.caveat is not None for _, tuned in batch.done):
+        print_line(f"Provisional: {counted(count, 'decision')}; convtune explain says why.")
     if summary["gain"]:
         print_line(
             f"Gain over PyTorch: {ratio(summary['gain'])} (geometric mean). All layers together: "

@@ -45,6 +45,17 @@ def comparison(changes: Changes) -> Json:
     }
 
 
+def trial_json(trial: Trial) -> Json:
+    """As tune and check print it."""
+    fields = ("algorithm", "ok", "seconds", "host_seconds", "workspace_bytes", "error", "failure")
+    return {field: getattr(trial, field) for field in fields} | {
+        "failure_kind": None if trial.failure is None else trial.failure.kind,
+        "spreads_nan": trial.spreads_nan,
+        "chain": trial.chain,
+        "config": dict(trial.config),
+    }
+
+
 def _origin(findings: Findings) -> Json:
     return {
         "environment": findings.run.environment,
@@ -59,6 +70,7 @@ def _result(result: Result) -> Json:
     return {name: getattr(result.layer, name) for name in fields} | {
         "problem": result.problem.to_json(),
         "winner": result.best.chain,
+        "caveat": result.caveat,
         "before": result.before,
         "after": result.after,
         "gain": result.gain,
@@ -81,6 +93,7 @@ def _trial(trial: Trial, result: Result) -> Json:
         "error": trial.error,
         "failure": trial.failure,
         "failure_kind": None if trial.failure is None else trial.failure.kind,
+        "spreads_nan": trial.spreads_nan,
     }
 
 

@@ -69,7 +69,8 @@ def _result(item: Any) -> tuple[Method, Result]:
     # What was stored already is printed with a tuning time of 0.
     tuning = None if item.get("stored") else amount(item, "tuning_seconds", float)
     before = pytorch_seconds(problem, trials)
-    return "trials", Result(layer, problem, best, trials, before, tuning, lean)
+    caveat = optional(item, "caveat", str)
+    return "trials", Result(layer, problem, best, trials, before, tuning, lean, caveat=caveat)
 
 
 def _benched(item: dict[str, Any], problem: Problem) -> Result:
@@ -112,4 +113,5 @@ def _trial(item: Any) -> Trial:
         error=optional(item, "error", float),
         failure=failure,
         inner=field(item, "chain", str).partition(", then ")[2] or None,
+        spreads_nan=item.get("spreads_nan") is True,
     )

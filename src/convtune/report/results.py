@@ -32,6 +32,7 @@ class Result:
     best_no_workspace: Trial | None = None
     peer: float | None = None
     floor: float | None = None
+    caveat: str | None = None
 
     @classmethod
     def of(cls, decision: Decision, layer: Layer | None = None) -> Self:
@@ -43,6 +44,7 @@ class Result:
             before=pytorch_seconds(decision.problem, decision.trials),
             tuning_seconds=decision.tuning_seconds,
             best_no_workspace=decision.best_no_workspace,
+            caveat=decision.caveat,
         )
 
     @property

@@ -12,7 +12,7 @@ _TRIMMED_TO = 0.8
 _MOST_CALLS_UNSEEN = 256
 _BYTES_A_CALL = 1 << 20  # A small store is looked at more often, which costs as little.
 # In the order of removal. A library takes up to a minute to build again.
-_RANKS = {"draft": 0, "decision": 1, "verdict": 1, "kernel": 1, "library": 2}
+_RANKS = {"draft": 0, "decision": 1, "verdict": 1, "index": 1, "kernel": 1, "library": 2}
 
 _calls: Counter[Path] = Counter()
 

@@ -15,6 +15,7 @@ _HASH = "[0-9a-f]{24}"
 _PLACES = {  # A glob for the folders, and patterns for the folder and for the files in it.
     "decision": ("decisions/*/*/", rf"decisions/v\d+/{_HASH}", rf"{_HASH}\.json"),
     "verdict": ("verdicts/*/*/", rf"verdicts/v\d+/{_HASH}", rf"{_HASH}\.json"),
+    "index": ("sizes/*/*/", rf"sizes/v\d+/{_HASH}", rf"{_HASH}\.txt"),
     "rule": ("rules/*/", r"rules/v\d+", rf"{_HASH}\.json"),
     "note": ("crashes/*/", r"crashes/v\d+", r"\w*-\d+-[0-9a-f]{32}(\.heeded)*\.json"),
     "kernel": ("kernels/", "kernels", r"[0-9a-f]{32}\.bin"),
@@ -69,11 +70,16 @@ def to_prune(cache_dir: Path, other_devices: bool, most_bytes: int | None) -> li
     entries = {entry.path: entry for entry in found}
     notes = {crash.death.path: crash for crash in listing.crash_entries(cache_dir, found)}
     chosen, kept = [], []
+    in_use = set()  # The environments that keep a decision. Decisions come first among the files.
     for file in to_clear(cache_dir, rules_too=False):
         if file.kind == "note":
             reason = _why_note_is_useless(file, notes.get(file.path), other_devices)
+        elif file.kind == "index":
+            reason = None if file.path.parent.name in in_use else "its decisions are gone"
         else:
             reason = _why_useless(file, entries.get(file.path), other_devices)
+        if file.kind == "decision" and not reason:
+            in_use.add(file.path.parent.name)
         if reason:
             chosen.append(replace(file, reason=reason))
         elif file.kind not in ("draft", "note"):

@@ -12,8 +12,8 @@ from convtune.backends import registry
 from convtune.decision import Decision
 from convtune.errors import summary
 from convtune.store import crashes, record, verdicts
-from convtune.store.crashes import Death
-from convtune.store.key import Key, digest, environment_of, sources_of
+from convtune.store.crashes import Death, Note
+from convtune.store.key import Key, digest, environment_of
 from convtune.store.machine import Machine
 from convtune.store.verdicts import Verdict
 
@@ -59,14 +59,14 @@ def verdict_entries(cache_dir: Path) -> Iterator[Entry]:
 
 def crash_entries(cache_dir: Path, others: Iterable[Entry]) -> Iterator[Crash]:
     """A note has only its environment's hash. The other entries tell what that stands for."""
-    alike = {entry.path.parent.name: entry for entry in others if entry.key is not None}
+    alike = {_noted(entry.key): entry for entry in others if entry.key and entry.decision}
     for death in crashes.deaths(cache_dir):
         if death.path is None:
             continue
-        if entry := alike.get(death.note.environment):
+        if death.note.environment in _hashes_here(death.note.problem.get("device")):
+            yield Crash(death, _why_rewritten(death.note))
+        elif entry := alike.get(death.note.environment):
             yield Crash(death, entry.stale, entry.other_device)
-        elif death.note.environment in _hashes_here(death.note.problem.get("device")):
-            yield Crash(death)
         else:
             yield Crash(death, "made in another environment, which has no decision")
 
@@ -74,7 +74,18 @@ def crash_entries(cache_dir: Path, others: Iterable[Entry]) -> Iterator[Crash]:
 def _hashes_here(device_type: object) -> Iterator[str]:
     gpus = torch.cuda.device_count() if device_type == "cuda" else 0
     for device in (torch.device("cpu"), *(torch.device("cuda", i) for i in range(gpus))):
-        yield digest(environment_of(device) | {"algorithms": sources_of(registry.BUILT_IN)})
+        yield digest(environment_of(device))
+
+
+def _noted(key: Key) -> str:
+    """A note has the version of its own algorithm in place of the hash of all."""
+    return digest({name: value for name, value in key.environment.items() if name != "algorithms"})
+
+
+def _why_rewritten(note: Note) -> str | None:
+    versions = {each.name: each.version for each in registry.BUILT_IN}
+    is_same = versions.get(note.algorithm, note.version) == note.version
+    return None if is_same else f"made with another version of {note.algorithm}"
 
 
 def _decision(data: object, key: Key) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from convtune.decision import Decision
 from convtune.files import replacing
 from convtune.settings import EFFORTS
-from convtune.store import record, rules, verdicts
+from convtune.store import record, rules, sizes, verdicts
 from convtune.store.exchange import Contents
 from convtune.store.folder import Store
 from convtune.store.key import Key
@@ -28,14 +28,16 @@ class Outcome:
 
 @dataclass
 class Merge:
-    """Higher effort wins. At equal effort the store's own does, as it was measured where it is
-    used, and times from two machines do not compare. With `overwrite`, the import always wins.
+    """A final decision wins over a provisional one, and then the higher effort. In a tie the
+    store's own does, as it was measured where it is used, and times from two machines do not
+    compare. With `overwrite`, the import always wins.
     """
 
     cache_dir: Path
     overwrite: bool = False
     outcomes: list[Outcome] = field(default_factory=list)
     _pending: dict[Path, str] = field(default_factory=dict)
+    _lenders: list[tuple[Key, Decision]] = field(default_factory=list)
 
     def add(self, contents: Contents) -> None:
         for rule in contents.rules:
@@ -50,6 +52,8 @@ class Merge:
         for path, text in self._pending.items():
             with replacing(path) as draft:
                 draft.write_text(text)
+        for key, decision in self._lenders:  # So that other sizes can borrow their winners.
+            sizes.note(self.cache_dir, key, decision.problem)
 
     def _add_rule(self, rule: Rule) -> None:
         path = rule.path(self.cache_dir)
@@ -72,6 +76,10 @@ class Merge:
             action, reason = self._contest(own, decision)
             if action == "kept" and key.is_inner and (both := _extended(own, decision)) != own:
                 action, reason, decision = "extended", "imported forms may rest on its trials", both
+            elif action == "replaced" and key.is_inner:  # The store's forms may rest on its own.
+                decision = _extended(decision, own)
+        if action in ("added", "replaced") and not (key.is_inner or decision.is_a_guess):
+            self._lenders.append((key, decision))
         self._note(Outcome("decision", path, action, reason), record.encode(key, decision))
 
     def _add_verdict(self, key: Key, verdict: Verdict) -> None:
@@ -87,6 +95,10 @@ class Merge:
             return "same", ""
         if self.overwrite:
             return "replaced", "overwritten on request"
+        (ours, our_words), (theirs, their_words) = _standing(own), _standing(other)
+        if ours != theirs:
+            reason = f"the store's is {our_words}, the import's {their_words}"
+            return "replaced" if theirs > ours else "kept", reason
         if own.effort == other.effort:
             return "kept", f"both have effort {own.effort}, and the store's own wins a tie"
         reason = f"the store's has effort {own.effort}, the import's {other.effort}"
@@ -101,6 +113,13 @@ class Merge:
         self.outcomes.append(replace(outcome, reason="") if outcome.action == "same" else outcome)
         if outcome.action not in ("same", "kept"):
             self._pending[outcome.path] = json.dumps(encoded) + "\n"
+
+
+def _standing(entry: Decision | Verdict) -> tuple[int, str]:
+    """Final, above a full search with a caveat, above a look at a few guesses."""
+    if not isinstance(entry, Decision) or entry.caveat is None:
+        return 2, "final"
+    return int(not entry.is_a_guess), f"provisional ({entry.caveat})"
 
 
 def _without_own(error: Exception) -> tuple[Action, str]:

@@ -75,6 +75,7 @@ def _row(entry: Entry, in_force: tuple[Rule, ...]) -> dict[str, Any] | None:
             "kind": "inner" if entry.inner else "decision",
             "description": naming.problem_text(key.problem),
             "effort": decision.effort,
+            "caveat": decision.caveat,
             "winner": served and served.best.chain,
             "seconds": served and served.best.seconds,
             "overruled": served is None or served.best != decision.best,
@@ -87,6 +88,7 @@ def _row(entry: Entry, in_force: tuple[Rule, ...]) -> dict[str, Any] | None:
         "kind": "verdict",
         "description": f"JAX: {first.problem if first else 'no reading'}",
         "effort": verdict.effort,
+        "caveat": None,
         "winner": won.chain if won else "XLA's own",
         "seconds": won.seconds if won else verdict.own_seconds,
         "overruled": False,
@@ -121,8 +123,14 @@ def _print_notes(notes: list[dict[str, Any]]) -> None:
 
 
 def _state(row: dict[str, Any]) -> str:
+    limit, registered = map(row["limits"].get, ("workspace_bytes", "registered"))
+    is_limited = isinstance(limit, int) and limit != Settings().workspace_limit
     notes = {
         "inner": row["kind"] == "inner",
+        f"provisional ({row['caveat']})": row["caveat"],
+        # These two are all that tells some rows apart.
+        f"limit {words.size(limit) if is_limited else ''}": is_limited and row["kind"] != "inner",
+        f"with {' '.join(registered) if isinstance(registered, dict) else ''}": registered,
         "deterministic": row["limits"].get("deterministic"),
         "contain_nan": row["limits"].get("contain_nan"),
         "overruled": row["overruled"],

@@ -7,11 +7,12 @@ from convtune.cli import status
 from convtune.cli.cache import naming
 from convtune.cli.output import print_json, print_line
 from convtune.cli.parser import UsageError
-from convtune.cli.words import counted, size
+from convtune.cli.words import counted, printable, size
 from convtune.files import replacing
 from convtune.notices import say
 from convtune.settings import Settings
 from convtune.store import exchange, listing, rules, untrusted
+from convtune.store.machine import Machine
 from convtune.store.merging import Merge
 
 
@@ -41,14 +42,18 @@ def export(options: Namespace, settings: Settings) -> int:
 
 
 def merge(options: Namespace, settings: Settings) -> int:
-    merged = Merge(settings.cache_dir, options.overwrite)
+    merged, keys = Merge(settings.cache_dir, options.overwrite), []
     try:
         for path in options.files:
-            merged.add(exchange.read(path))
+            merged.add(contents := exchange.read(path))
+            keys += [key for key, _ in contents.decisions if not key.is_inner]
     except exchange.InvalidExport as error:
         raise UsageError(f"{error}; nothing was imported") from None
     if not options.dry_run:
         merged.write()
+    if stale := list(filter(None, map(Machine().why_stale, (key.environment for key in keys)))):
+        count = f"{len(stale)} of {counted(len(keys), 'decision')}"
+        say(printable(f"{count} will not be used on this machine; the first was {stale[0]}"))
     counts = Counter(outcome.action for outcome in merged.outcomes)
     if options.json:
         outcomes = [vars(outcome) | {"path": str(outcome.path)} for outcome in merged.outcomes]

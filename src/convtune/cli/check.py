@@ -1,0 +1,104 @@
+"""convtune check: runs one candidate under every guard, in this process, where a debugger is."""
+
+import faulthandler
+import json
+import sys
+from argparse import Namespace
+from typing import Any
+
+from convtune.backends import registry
+from convtune.backends.base import Algorithm
+from convtune.cli import status
+from convtune.cli.batch import PROBLEM_FAILURES, reason_for
+from convtune.cli.loading import load
+from convtune.cli.memory import check_fits
+from convtune.cli.options import settings_of
+from convtune.cli.output import print_json, print_line
+from convtune.cli.parser import UsageError
+from convtune.cli.words import duration, printable, size
+from convtune.decision import Config, Trial
+from convtune.errors import ConvtuneError, Unsupported
+from convtune.hardware import hardware_of
+from convtune.notices import say
+from convtune.problem import Problem
+from convtune.report.documents import trial_json
+from convtune.runtime import state
+from convtune.runtime.reproducing import reproduce
+
+_FAULTS = ("wrong", "error")
+
+
+def execute(options: Namespace) -> int:
+    settings = state.current_settings(**settings_of(options))
+    problem, config = _problem(options.problem, options.device), _config(options.config)
+    hardware_of(problem.device)  # Raises if it does not exist.
+    for name in options.load:
+        load(name)
+    algorithm = _algorithm(options.algorithm)
+    check_fits(problem)
+    if not faulthandler.is_enabled() and sys.__stderr__ is not None:
+        faulthandler.enable(sys.__stderr__)
+    try:
+        trials = reproduce(
+            problem, algorithm, config, settings, lambda t: say(printable(f"running {t.label}"))
+        )
+    except PROBLEM_FAILURES as error:
+        raise ConvtuneError(f"cannot check {problem}: {reason_for(error)}") from None
+    # Configurations that only decline, or need too much memory, are no fault of the others.
+    is_faulty = any(trial.failure and trial.failure.kind in _FAULTS for trial in trials)
+    passed = any(trial.ok for trial in trials) and not is_faulty
+    if options.json:
+        names = {"problem": problem.to_json(), "algorithm": algorithm.name, "ok": passed}
+        print_json(names | {"trials": [trial_json(trial) for trial in trials]})
+    else:
+        for trial in trials:
+            print_line(f"{trial.chain}: {_outcome(trial)}")
+        print_line(f"{algorithm.name} {'passed' if passed else 'did not pass'} on {problem}")
+    return status.OK if passed else status.FAILED
+
+
+def _outcome(trial: Trial) -> str:
+    if trial.failure is not None:
+        return f"{trial.failure.kind}: {' '.join(trial.failure.split())}"
+    figures = f"{duration(trial.seconds or 0)}, workspace {size(trial.workspace_bytes)}"
+    spreading = "; it spreads NaN beyond its window" * trial.spreads_nan
+    return f"passed: error {trial.error or 0:.1e}, {figures}{spreading}"
+
+
+def _object(what: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{what} must be a JSON object, got {text!r:.60}: {error}") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{what} must be a JSON object, got {text!r:.60}")
+    return value
+
+
+def _problem(text: str, device: str | None) -> Problem:
+    fields = _object("PROBLEM_JSON", text)
+    if device is not None:
+        fields["device"] = device
+    try:
+        return Problem(**fields)
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        reason = str(error).removeprefix("Problem.__init__() ")
+        raise UsageError(f"PROBLEM_JSON is not a convolution: {reason:.300}") from None
+
+
+def _config(text: str | None) -> Config | None:
+    if text is None:
+        return None
+    for name, value in (config := _object("--config", text)).items():
+        if type(value) is not int or abs(value) >= 2**63:
+            raise UsageError(
+                f"--config holds whole numbers of 64 bits, got {json.dumps(value):.40} for {name!r}"
+            )
+    return config
+
+
+def _algorithm(name: str) -> Algorithm:
+    try:
+        return registry.named(name)
+    except Unsupported as error:
+        raise UsageError(f"{error}; for your own, add --load and its file") from None

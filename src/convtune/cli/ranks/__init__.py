@@ -1,0 +1,1 @@
+"""Shares a workload among the ranks of a job, through its key-value store."""

@@ -1,0 +1,166 @@
+"""One rank's way through a shared workload."""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from convtune.cli.batch import PROBLEM_FAILURES, Batch, reason_for
+from convtune.cli.labels import label
+from convtune.cli.ranks import parcels
+from convtune.cli.ranks.board import Board, BoardLost
+from convtune.cli.ranks.claims import Claims, team_for
+from convtune.cli.ranks.launch import Launch
+from convtune.cli.ranks.parcels import Outcome
+from convtune.cli.ranks.roster import Roster
+from convtune.cli.words import printable
+from convtune.cli.workers.job import Tuned
+from convtune.cli.workers.supervisor import Supervisor
+from convtune.formats.selection import Entry
+from convtune.notices import say
+from convtune.store.key import Key, digest
+
+_IDLE_SECONDS = 0.1
+
+
+class Shard:
+    """Ranks form a team if they have like devices, and the same problems and settings."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        entries: Sequence[Entry],
+        supervisor: Supervisor,
+        timeout: float,
+        describe: Callable[[Tuned], str],
+    ) -> None:
+        self._launch, self._entries, self._supervisor = launch, entries, supervisor
+        self._timeout, self._describe = timeout, describe
+        self._settings = supervisor.job.settings
+        firsts = {entry.problem: entry for entry in reversed(entries)}
+        self._distinct = [entry for entry in entries if firsts.pop(entry.problem, None)]
+        self._keys: list[Key] = supervisor.ask("keys", [e.problem for e in self._distinct])
+        self._outcomes: dict[int, Outcome] = {}
+        self._roster: Roster | None = None
+        self._has_printed = False
+
+    def run(self, report: Callable[[Batch[Tuned]], None]) -> Batch[Tuned] | None:
+        """None on the ranks that leave the report to another."""
+        with contextlib.ExitStack() as leaving:
+            try:
+                try:
+                    self._run_together(report, leaving)
+                except BoardLost as lost:
+                    self._run_alone(report, str(lost))
+            except KeyboardInterrupt:
+                if self._has_printed or not self._is_first(without_host=False):
+                    raise
+                report(batch := replace(self._batch(), interrupted=True))
+                return batch
+        return self._batch() if self._has_printed else None
+
+    def _run_together(
+        self, report: Callable[[Batch[Tuned]], None], leaving: contextlib.ExitStack
+    ) -> None:
+        board = Board(self._launch, self._timeout)
+        leaving.callback(board.close)
+        workload = digest([self._settings.effort, [str(key.path) for key in self._keys]])
+        team = team_for(board, workload, self._launch.rank)
+        roster = self._roster = Roster(board, self._launch, team, self._timeout)
+        leaving.callback(roster.leave)
+        claims = Claims(board, roster, len(self._distinct))
+        while unfinished := self._catch_up(claims):
+            roster.look()
+            if (index := claims.take(unfinished)) is None:
+                time.sleep(_IDLE_SECONDS)
+            else:
+                self._tune_for_all(index, claims)
+        while not claims.is_printed:
+            if claims.take_printing():
+                self._print(report)
+                claims.mark_printed()
+            else:
+                time.sleep(_IDLE_SECONDS)
+        # The store ends with its host, and torchrun ends every rank once one exits with an error.
+        while board.is_host or self._has_printed:
+            roster.look()
+            others = roster.present if board.is_host else roster.teammates
+            # The host waits for this rank in turn.
+            waiting = [m for m in others if m != roster.me and (m.rank or self._launch.has_agent)]
+            if not waiting and not (board.is_host and roster.awaits_more):
+                return
+            time.sleep(_IDLE_SECONDS)
+
+    def _run_alone(self, report: Callable[[Batch[Tuned]], None], why: str) -> None:
+        if unfinished := self._unfinished():
+            where = f"{self._launch.host}:{self._launch.port}"
+            self._say(f"tuning alone, as the job's store at {where} cannot be used: {why}")
+        # Ranks that share a cache folder start far apart, and then find each other's decisions.
+        start = len(unfinished) * self._launch.rank // self._launch.size
+        for index in unfinished[start:] + unfinished[:start]:
+            self._outcomes[index] = self._tune(index)
+        if not self._has_printed and self._is_first(without_host=not self._launch.has_agent):
+            self._print(report)
+
+    def _catch_up(self, claims: Claims) -> list[int]:
+        for index, parcel in claims.news().items():
+            if index not in self._outcomes:
+                try:
+                    outcome = parcels.unpack(parcel, self._keys[index], self._settings)
+                except ValueError as error:
+                    self._say(f"refused a result for {label(self._distinct[index])}: {error}")
+                    outcome = self._tune(index)
+                self._outcomes[index] = outcome
+        return self._unfinished()
+
+    def _tune_for_all(self, index: int, claims: Claims) -> None:
+        outcome, decisions = self._tune(index), []
+        if isinstance(outcome, Tuned):
+            try:
+                decisions = self._supervisor.ask("stored_with", outcome.decision)
+            except PROBLEM_FAILURES as error:
+                self._say(f"cannot pass on the decisions inside forms: {reason_for(error)}")
+                decisions = [(self._keys[index], outcome.decision)]
+        elif claims.give_back(index):
+            return
+        self._outcomes[index] = outcome
+        claims.publish(index, parcels.pack(outcome, decisions))
+
+    def _tune(self, index: int) -> Outcome:
+        entry = self._distinct[index]
+        name = f"[{index + 1}/{len(self._distinct)}] {label(entry)}"
+        try:
+            tuned = self._supervisor.tune(entry.problem)
+        except PROBLEM_FAILURES as error:
+            reason = reason_for(error)
+            self._say(f"{name}: failed: {next(iter(reason.splitlines()), '')}")
+            return reason
+        self._say(f"{name}: {self._describe(tuned)}")
+        return tuned
+
+    def _unfinished(self) -> list[int]:
+        return [index for index in range(len(self._distinct)) if index not in self._outcomes]
+
+    def _is_first(self, without_host: bool) -> bool:
+        """By the last look at the board. A rank that never saw it answers for itself."""
+        members = self._roster.teammates if self._roster else []
+        others = [member.rank for member in members if member.rank or not without_host]
+        return self._launch.rank <= min(others, default=self._launch.rank)
+
+    def _print(self, report: Callable[[Batch[Tuned]], None]) -> None:
+        self._has_printed = True
+        report(self._batch())
+
+    def _batch(self) -> Batch[Tuned]:
+        batch: Batch[Tuned] = Batch(len(self._entries))
+        outcomes = {self._distinct[index].problem: each for index, each in self._outcomes.items()}
+        for entry in self._entries:
+            if isinstance(outcome := outcomes.get(entry.problem), Tuned):
+                batch.done.append((entry, outcome))
+                outcomes[entry.problem] = replace(outcome, stored=True)  # For a layer like it.
+            elif outcome is not None:
+                batch.failed.append((entry, outcome))
+        return batch
+
+    def _say(self, text: str) -> None:
+        say(printable(f"rank {self._launch.rank}: {text}"))

@@ -1,0 +1,153 @@
+"""The store's size limit, and how the cache commands treat crash notes."""
+
+import json
+import os
+import warnings
+from collections import Counter
+
+import pytest
+from cli_support import linux_only, run_here
+from test_cache import GPU, PROBLEM, put
+
+from convtune import ConvtuneWarning
+from convtune.backends import registry
+from convtune.store import bounds, cleaning, crashes
+from convtune.store.key import digest
+from convtune.store.rules import Rule
+
+FFT = registry.named("fft")
+
+
+@pytest.fixture(autouse=True)
+def first_call(monkeypatch):
+    monkeypatch.setattr(bounds, "_calls", Counter())
+
+
+def fill(store, count):
+    """Files of 100 bytes, the oldest first."""
+    (folder := store / "decisions" / "v1" / ("0" * 24)).mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{count - n:024x}.json" for n in range(count)]
+    for seconds, path in enumerate(paths):
+        path.write_bytes(b"x" * 100)
+        os.utime(path, (seconds + 1, seconds + 1))
+    return paths
+
+
+def noted(decision):
+    environment = json.loads(decision.read_text())["environment"]
+    return digest({name: value for name, value in environment.items() if name != "algorithms"})
+
+
+def note(store, environment, proof="Aborted", version=FFT.version):
+    with (notebook := crashes.Notebook(store)).opened():
+        notebook.write(crashes.Note(environment, PROBLEM.to_json(), "fft", version, {"tile": 8}))
+        notebook.seal(proof)
+        return notebook._path
+
+
+def test_over_the_limit_the_oldest_go_down_to_four_fifths_with_one_warning(store):
+    paths = fill(store, 11)
+    Rule("deny", "fft").save(store)
+    young_draft = paths[0].with_name(f".{paths[0].name}.{'a' * 32}.draft")
+    others = [young_draft, store / "mine.json", store / f"launcher-{'a' * 16}.so"]
+    for path in others:
+        path.write_text("")
+    os.utime(others[-1], (0, 0))
+    others += [note(store, "any"), Rule("deny", "fft").path(store)]
+
+    with pytest.warns(
+        ConvtuneWarning, match="held 1100 .* is 1000.*decision: 3; 300 bytes"
+    ) as told:
+        bounds.keep_within(store, 1000)
+    assert len(told) == 1
+    assert [path.exists() for path in paths] == [False] * 3 + [True] * 8
+    assert all(path.exists() for path in others)
+
+
+def test_within_the_limit_nothing_happens_and_every_trimming_is_told(store):
+    with warnings.catch_warnings(record=True) as told:
+        warnings.simplefilter("always")
+        for count in (10, 11, 12):
+            fill(store, count)
+            bounds.keep_within(store, 1000)
+
+    assert len(told) == 2
+
+
+def test_a_large_store_is_looked_at_on_the_first_call_and_then_rarely(store, monkeypatch):
+    looks = []
+    monkeypatch.setattr(cleaning, "own_files", lambda _: looks.append(call) or [])
+    for call in range(600):  # noqa: B007
+        bounds.keep_within(store, 1 << 30)
+
+    assert looks == [0, 256, 512]
+
+
+def test_what_another_process_removes_or_rewrites_meanwhile_is_respected(store, monkeypatch):
+    paths = fill(store, 11)
+    seen = list(cleaning.own_files(store))
+    monkeypatch.setattr(cleaning, "own_files", lambda _: seen)
+    paths[0].unlink()
+    paths[1].write_bytes(b"y" * 100)
+
+    with pytest.warns(ConvtuneWarning, match="decision: 2;"):
+        bounds.keep_within(store, 1000)
+    assert [path.exists() for path in paths[:5]] == [False, True, False, False, True]
+
+
+def test_a_store_that_cannot_be_changed_warns_once(store, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    fill(store, 11)
+    monkeypatch.setattr(type(store), "unlink", refuse)
+    with pytest.warns(ConvtuneWarning, match="cannot be removed") as told:
+        for _ in range(2):
+            bounds.keep_within(store, 1000)
+
+    assert len(told) == 1
+
+
+@linux_only
+def test_notes_are_listed_pruned_when_useless_and_cleared(store, capsys):
+    def cache(*arguments):
+        return run_here(capsys, "cache", *arguments)[1]
+
+    def pruned(*flags):
+        removed = cache("prune", "--json", *flags)["removed"]
+        return {each["path"] for each in removed if each["kind"] != "index"}
+
+    here, old = put(store), put(store, torch="1.0")
+    foreign = put(store, PROBLEM.replace(device="cuda"), **GPU)
+    holds, outdated, theirs = (note(store, noted(path)) for path in (here, old, foreign))
+    rewritten = note(store, noted(here), version="older")
+    here.unlink()
+    unknown = note(store, "f" * 24)
+    host, _, rest = holds.name.split("-")
+    of_the_dead, of_the_living = (
+        holds.with_name(f"{host}-{n}-{rest[1:].zfill(37)}") for n in (1 << 23, os.getppid())
+    )
+    of_the_dead.touch()
+    of_the_living.touch()
+
+    assert "5 crash notes" in (listed := cache("list"))
+    assert "fft(tile=8)" in listed
+    assert pruned() == set(map(str, (old, outdated, unknown, rewritten, of_the_dead)))
+    assert pruned("--other-devices", "--max-size=0") == {str(foreign), str(theirs)}
+    assert [death.path for death in crashes.deaths(store)] == [holds]
+    assert list(store.rglob("*.txt")) == []
+    cache("clear")
+    assert crashes.deaths(store) == []
+
+
+@linux_only
+def test_a_supervisor_touches_only_its_own_workers_note(store):
+    path, me = note(store, "any", proof=""), os.getpid()
+    before = path.read_text()
+    crashes.prove(store, me, "hung", start="an earlier process of this number")
+    crashes.absolve(store, me, start="an earlier process of this number")
+    assert path.read_text() == before
+
+    crashes.prove(store, me, "hung", crashes.start_of(me))
+    crashes.absolve(store, me, crashes.start_of(me))
+    assert [death.proof for death in crashes.deaths(store)] == ["hung"]

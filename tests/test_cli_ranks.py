@@ -1,0 +1,281 @@
+"""convtune tune on several ranks, which meet on 127.0.0.1."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections import Counter
+
+import pytest
+from cli_support import calls, linux_only, plant, run_here, running, wait_for, workload
+from support import favouring
+
+import convtune
+from convtune import Problem
+from convtune.cli import main
+from convtune.cli.ranks import parcels
+from convtune.cli.ranks.board import Board
+from convtune.cli.ranks.launch import Launch
+from convtune.cli.workers.job import Tuned
+from convtune.runtime import decisions
+from convtune.runtime.inner_decisions import with_inner
+from convtune.settings import Settings
+from convtune.store import listing
+
+pytestmark = [linux_only, pytest.mark.filterwarnings("ignore::convtune.ConvtuneWarning")]
+
+LENGTHS = range(8, 15)
+# No rank gets past its first problem until all three have one.
+MEET = "while len({l.split()[2] for l in open(HERE / 'calls')}) < 3: time.sleep(0.02)"
+
+
+def then_on(rank, fault):
+    return f"{MEET}\n        if os.environ['RANK'] == '{rank}': {fault}"
+
+
+def variables(rank, port, size=3):
+    names = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "MASTER_PORT": port}
+    return {name: str(value) for name, value in names.items()} | {"MASTER_ADDR": "127.0.0.1"}
+
+
+@pytest.fixture
+def port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Ranks:
+    """Forked, so that none has to import PyTorch. Each has a cache folder of its own."""
+
+    def __init__(self, folder, port):
+        self.folder, self.port, self.live = folder, port, {}
+
+    def start(self, rank, *arguments):
+        if process := os.fork():
+            self.live[rank] = process
+            return
+        code = 99
+        try:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            os.environ.update(variables(rank, self.port))
+            sys.stdout, sys.stderr = (
+                (self.folder / f"{s}{rank}").open("a", 1) for s in ("out", "err")
+            )
+            code = main([*map(str, arguments), "--cache-dir", str(self.folder / f"store{rank}")])
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(code)
+
+    def start_all(self, fault, *flags):
+        arguments = [*workload(self.folder, LENGTHS), "--load", plant(self.folder, fault, LENGTHS)]
+        for rank in range(3):
+            self.start(rank, *arguments, *flags)
+        return arguments
+
+    def wait(self, *ranks):
+        def ended(rank):
+            process, status = os.waitpid(self.live[rank], os.WNOHANG)
+            return process and self.live.pop(rank) and [os.waitstatus_to_exitcode(status)]
+
+        return [wait_for(lambda rank=rank: ended(rank))[0] for rank in ranks]
+
+    def reports(self):
+        texts = {rank: (self.folder / f"out{rank}").read_text() for rank in range(3)}
+        return {rank: json.loads(text) for rank, text in texts.items() if text}
+
+    def stored(self, rank):
+        return {e.path.name: e.decision for e in listing.entries(self.folder / f"store{rank}")}
+
+
+@pytest.fixture
+def ranks(tmp_path, port):
+    yield (ranks := Ranks(tmp_path, port))
+    for process in ranks.live.values():
+        os.kill(process, signal.SIGKILL)
+        os.waitpid(process, 0)
+
+
+def tunings(folder):
+    """On how many ranks each length was tuned."""
+    return Counter(length for length, _ in {(length, rank) for length, _, rank in calls(folder)})
+
+
+def test_three_ranks_tune_each_problem_once_and_all_end_with_every_decision(ranks, tmp_path):
+    ranks.start_all(MEET)
+
+    assert ranks.wait(0, 1, 2) == [0, 0, 0]
+    assert tunings(tmp_path) == dict.fromkeys(LENGTHS, 1)
+    assert ranks.stored(0) == ranks.stored(1) == ranks.stored(2)
+    assert (len(ranks.stored(0)), list(ranks.reports())) == (7, [0])
+    results = ranks.reports()[0]["results"]
+    assert [(r["problem"]["input"][2], r["stored"]) for r in results] == [
+        (n, False) for n in LENGTHS
+    ]
+
+
+@pytest.mark.parametrize("lost", [0, 1], ids=["the host of the store", "another"])
+def test_a_killed_rank_loses_nothing(ranks, tmp_path, lost):
+    ranks.start_all(then_on(lost, "os.kill(os.getppid(), 9); time.sleep(99)"), "--rank-timeout=4")
+    first, second = sorted({0, 1, 2} - {lost})
+
+    assert ranks.wait(lost, first, second) == [-signal.SIGKILL, 0, 0]
+    assert {rank: len(r["results"]) for rank, r in ranks.reports().items()} == {first: 7}
+    assert len(ranks.stored(first)) == len(ranks.stored(second)) == 7
+    if lost:
+        assert sorted(tunings(tmp_path).values()) == [1] * 6 + [2]
+
+
+def test_ctrl_c_prints_what_is_done_once(ranks, tmp_path):
+    ranks.start_all(f"{MEET}\n        if length > 10: time.sleep(99)")
+    wait_for(lambda: len({rank for length, _, rank in calls(tmp_path) if length > 10}) == 3)
+    for process in ranks.live.values():
+        os.kill(process, signal.SIGINT)
+
+    assert ranks.wait(0, 1, 2) == [130] * 3
+    assert {rank: r["interrupted"] for rank, r in ranks.reports().items()} == {0: True}
+    assert ranks.reports()[0]["results"]
+
+
+def test_a_restarted_rank_rejoins_and_nobody_waits_for_its_silence(ranks, tmp_path):
+    die_once = (
+        "(HERE / 'x').exists() or ((HERE / 'x').touch(), os.kill(os.getppid(), 9), time.sleep(99))"
+    )
+    arguments = ranks.start_all(then_on(2, die_once), "--rank-timeout=1000")
+    assert ranks.wait(2) == [-signal.SIGKILL]
+    ranks.start(2, *arguments)
+
+    assert ranks.wait(0, 1, 2) == [0, 0, 0]
+    assert (len(ranks.stored(2)), list(ranks.reports())) == (7, [0])
+    assert sum(tunings(tmp_path).values()) <= 8
+
+
+def test_a_failure_gets_a_second_rank_and_only_the_report_exits_with_1(
+    ranks, tmp_path, monkeypatch
+):
+    real = convtune.tune
+
+    def tune(problem, **settings):
+        decision = real(problem, **settings)
+        if problem.input[2] == 14 or os.environ["RANK"] == "1":
+            raise RuntimeError("broken")
+        return decision
+
+    monkeypatch.setattr(convtune, "tune", tune)
+    ranks.start_all(MEET)
+
+    assert ranks.wait(0, 1, 2) == [1, 0, 0]
+    assert [each["problem"]["input"][2] for each in ranks.reports()[0]["failures"]] == [14]
+    assert tunings(tmp_path)[14] == 2
+
+
+def test_ranks_with_other_settings_do_not_share_and_a_late_one_is_waited_for(ranks, tmp_path):
+    arguments = [*workload(tmp_path, [8, 9, 8]), "--load", plant(tmp_path)]
+    ranks.start(0, *arguments)
+    ranks.start(1, *arguments, "--workspace-limit=0")
+    assert ranks.wait(1) == [0]
+    wait_for((tmp_path / "out0").read_text)
+    ranks.start(2, *arguments)
+
+    assert ranks.wait(0, 2) == [0, 0]
+    assert {rank for _, _, rank in calls(tmp_path)} == {"0", "1"}
+    assert ranks.stored(2) == ranks.stored(0)
+    assert {rank: r["summary"]["tuned"] for rank, r in ranks.reports().items()} == {0: 2, 1: 2}
+
+
+@pytest.mark.parametrize("store_is", ["absent", "mute", "unvisited"])
+def test_a_rank_without_company_tunes_alone(capsys, tmp_path, monkeypatch, port, store_is):
+    for name, value in variables(0 if store_is == "unvisited" else 1, port).items():
+        monkeypatch.setenv(name, value)
+    arguments = (*workload(tmp_path, [8, 9]), "--rank-timeout=1")
+    if store_is == "mute":  # In a process of its own, as the call that got no answer stays behind.
+        with (
+            socket.create_server(("127.0.0.1", port)),
+            running("-m", "convtune", *arguments) as rank,
+        ):
+            out, err = rank.communicate(timeout=120)
+        code, report = rank.returncode, json.loads(out)
+    else:
+        code, report, err = run_here(capsys, *arguments)
+
+    assert (code, report["summary"]["tuned"]) == (0, 2)
+    assert ("tuning alone" in err) == (store_is != "unvisited")
+
+
+def test_a_bad_rank_is_named_and_no_cluster_ignores_it(capsys, tmp_path, monkeypatch, port):
+    for name, value in variables(3, port).items():
+        monkeypatch.setenv(name, value)
+    code, _, err = run_here(capsys, *workload(tmp_path, [8]))
+
+    assert (code, "RANK must be a whole number from 0 to 2, got '3'" in err) == (2, True)
+    assert run_here(capsys, *workload(tmp_path, [8]), "--no-cluster")[0] == 0
+
+
+def test_torchrun_restarts_its_ranks_and_they_resume(tmp_path, store, port):
+    die_once = (
+        "(HERE / 'x').exists() or ((HERE / 'x').touch(), os.kill(os.getppid(), 9), time.sleep(99))"
+    )
+    path = plant(tmp_path, then_on(0, die_once), LENGTHS)
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=3", "--max-restarts=1")
+    address = ("--master-addr=127.0.0.1", f"--master-port={port}")
+    command = ("-m", "convtune", *workload(tmp_path, LENGTHS), "--load", path)
+    with running(*torchrun, *address, *command) as process:
+        try:
+            out, err = process.communicate(timeout=280)
+        finally:
+            process.terminate()  # It then ends its ranks.
+            process.wait()
+
+    assert process.returncode == 0, err
+    assert len(json.loads(out)["results"]) == len(list(listing.entries(store))) == 7
+    assert "tuning alone" not in err
+
+
+def parcel_of_a_form():
+    problem, settings = Problem((2, 4, 9), (4, 4, 3), device="cpu"), Settings.of()
+    with favouring("channels_last", "im2col"):
+        convtune.tune(problem.replace(input=(2, 4, 11)))  # Its inner decision is not wanted.
+        decision = convtune.tune(problem)
+    carried = with_inner(decision, settings)
+    return problem, carried[0][0], parcels.pack(Tuned(decision, False), carried)
+
+
+def test_a_form_arrives_with_its_inner_decision(tmp_path):
+    problem, key, parcel = parcel_of_a_form()
+    theirs = Settings.of(cache_dir=tmp_path / "theirs", mode="strict")
+    parcels.unpack(parcel, key, theirs)
+
+    assert sorted(entry.inner for entry in listing.entries(theirs.cache_dir)) == [False, True]
+    assert decisions.decide(problem, theirs).best.chain == "channels_last, then im2col"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'"config": {}', b'"config": {"n": "exit()"}', "must be of type int"),
+        (b'"deterministic": false', b'"deterministic": true', "another problem"),
+        (
+            b'"rules": []',
+            b'"rules": [{"format": 1, "kind": "deny", "algorithm": "fft"}]',
+            "more than",
+        ),
+        (b"{", b"", "not JSON"),
+    ],
+)
+def test_a_parcel_is_validated_like_an_import(tmp_path, old, new, message):
+    _, key, parcel = parcel_of_a_form()
+    with pytest.raises(ValueError, match=message):
+        parcels.unpack(parcel.replace(old, new), key, Settings.of(cache_dir=tmp_path / "theirs"))
+
+    assert not (tmp_path / "theirs").exists()
+
+
+@pytest.mark.parametrize("size", [0, 4 << 20, 9 << 20])
+def test_the_board_carries_more_than_one_value_holds(port, size):
+    with contextlib.closing(Board(Launch(0, 2, "127.0.0.1", port, False), 60)) as board:
+        board.set_long("key", value := os.urandom(size))
+
+        assert board.get_long("key") == value
