@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from convtune import InvalidProblem, Problem
 from convtune.epilogue import ACTIVATIONS, FACTORS, Epilogue
 from convtune.problem import DIRECTIONS
-from convtune.runtime import decisions
+from convtune.runtime import decisions, schedule
 from convtune.tuning import search
 from convtune.tuning.case import tolerance
 
@@ -157,7 +157,10 @@ def awkward_problems(device, count, seed=0):
 
 @contextlib.contextmanager
 def favouring(*names):
-    """Makes the first of these algorithms that passes the check win, whatever the clock says."""
+    """Makes the first of these algorithms that passes the check win, whatever the clock says.
+
+    No size borrows a winner or waits for its tuning, as PyTorch would serve it meanwhile.
+    """
     real = search.search
 
     def rigged(problem, algorithms, limits):
@@ -167,7 +170,13 @@ def favouring(*names):
                 return real(problem, chosen, limits, witness=algorithms[0])
         return real(problem, algorithms[:1], limits)
 
-    with mock.patch.object(decisions, "search", rigged):
+    def at_once(problem, settings, may_wait):
+        return schedule.Choice(decisions.decide(problem, settings))
+
+    with (
+        mock.patch.object(decisions, "search", rigged),
+        mock.patch.object(schedule, "choose", at_once),
+    ):
         yield
 
 

@@ -137,7 +137,7 @@ def test_trials_are_out_of_sight_of_dispatch_modes(problem):
 
 def test_where_nothing_works_pytorch_runs_with_one_warning(device, monkeypatch):
     monkeypatch.setattr(registry, "BUILT_IN", ())
-    convtune.register("idle")(lambda *_: None)
+    convtune.register("idle")(lambda problem, a, b, out: out.zero_())
     x, w = torch.randn(2, 4, 9, device=device), torch.randn(4, 4, 3, device=device)
 
     with convtune.enabled(), pytest.warns(ConvtuneWarning, match="idle: wrong result") as caught:

@@ -134,6 +134,12 @@ def test_an_export_rebuilds_the_store_without_its_kernels(store, cache, tmp_path
     assert cache("export", export, "--this-machine")["decisions"] == 2
 
 
+def test_export_to_a_dash_prints_it(store, cache):
+    put(store)
+
+    assert len(cache("export", "-")["decisions"]) == 1
+
+
 def test_export_leaves_another_file_alone(cache, tmp_path):
     (script := tmp_path / "train.py").write_text("import torch")
     assert "is not an export" in cache("export", script, code=2)

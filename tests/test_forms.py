@@ -20,7 +20,7 @@ from convtune.backends.pytorch import stock_plan
 from convtune.launch import driver, nvrtc
 from convtune.launch.program import Call, Offset, Pointer, Result, Slot, relocated
 from convtune.problem import DIRECTIONS
-from convtune.runtime import decisions
+from convtune.runtime import decisions, serving
 from convtune.settings import Settings
 from convtune.tuning.case import Case
 
@@ -170,7 +170,7 @@ def test_a_result_that_needs_no_copy_is_not_zeroed(monkeypatch):
 
 
 @pytest.mark.parametrize("fate", ["deleted", "replaced"])
-def test_a_stored_form_holds_only_with_its_own_inner_winner(fate, store):
+def test_a_stored_form_keeps_the_chain_that_it_was_checked_with(fate, store):
     problem = Problem((2, 4, 16, 16), (8, 4, 4, 4), 2, device="cpu")
     with favouring("space_to_depth", "im2col"):
         convtune.tune(problem)
@@ -181,12 +181,9 @@ def test_a_stored_form_holds_only_with_its_own_inner_winner(fate, store):
         inner.write_text(inner.read_text().replace("im2col", "direct"))
     decisions.forget()
 
-    with (
-        pytest.warns(convtune.ConvtuneWarning, match="inner|replaced"),
-        pytest.raises(convtune.NotTuned),
-    ):
-        decisions.decide(problem, Settings.of(mode="strict"))
+    served = serving.serve(problem, Settings.of(mode="strict"))
 
+    assert served.plan.inner == "im2col"
     assert inner.exists() == (fate == "replaced")
 
 

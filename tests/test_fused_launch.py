@@ -80,7 +80,7 @@ def kernel(launcher, monkeypatch):
         return answer(fused_call)
 
     monkeypatch.setattr(fused_kernel, "fused_conv", counted)
-    monkeypatch.setattr(decisions, "_plans", {})
+    decisions._plans.clear()
     registry.add(kernel)
     with favouring("kernel"):
         yield kernel

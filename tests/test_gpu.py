@@ -140,7 +140,7 @@ def test_without_memory_for_workspace_the_lean_winner_runs(launcher, monkeypatch
     wanted = F.conv2d(x, w, bias, padding=1)
     real = serving.serve
 
-    def greedy(problem, settings):
+    def greedy(problem, settings, may_wait):
         served = real(problem, settings)
         # It would write nothing, and no GPU has this much memory.
         served.plan = ProgramPlan(problem, [], workspace_bytes=1 << 42)

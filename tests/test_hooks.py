@@ -276,4 +276,4 @@ print(json.dumps(dataclasses.asdict(convtune.stats())))
     first, second = (json.loads(run_python(script).stdout) for _ in range(2))
 
     assert (first["problems_tuned"], first["cache_hits"]) == (2, 0)
-    assert second == {"problems_tuned": 0, "cache_hits": 2, "trials": 0, "tuning_seconds": 0}
+    assert {name: count for name, count in second.items() if count} == {"cache_hits": 2}

@@ -36,6 +36,7 @@ LAYERS = [
     "torch_flags",
     "settings",
     "arithmetic",
+    "recent",
     "files",
     "notices",
     "extras",

@@ -153,7 +153,7 @@ def library(launcher, monkeypatch):
         return find_route(*arguments)
 
     monkeypatch.setattr(kernels, "_find_route", counted)
-    monkeypatch.setattr(decisions, "_plans", {})
+    decisions._plans.clear()
     registry.add(library)
     with favouring("callbacks"):
         yield library

@@ -36,14 +36,33 @@ FAULTS = {
     "border": (lambda a, b, out: out[..., -1].zero_(), "wrong", "exceeds the tolerance"),
     "corner": (lambda a, b, out: out[-1, -1, 0, -1].add_(0.01), "wrong", "exceeds the tolerance"),
     "interior": (lambda a, b, out: out[2, 5, 2, 2].add_(0.01), "wrong", "wrong result"),
-    "nan": (lambda a, b, out: out[2, 5, 2, 2].fill_(math.nan), "wrong", "NaN"),
-    "infinity": (lambda a, b, out: out[2, 5, 2, 2].fill_(math.inf), "wrong", "infinity"),
-    "changes_an_input": (lambda a, b, out: a[1, 2, 3, 4].add_(1), "wrong", "changed its inputs"),
-    "negates_an_input": (lambda a, b, out: b.neg_(), "wrong", "changed its inputs"),
-    "flips_an_input": (lambda a, b, out: b.copy_(b.flip(2, 3)), "wrong", "changed its inputs"),
     "raises": (raises, "error", "RuntimeError: planted"),
     "runs_out_of_memory": (runs_out_of_memory, "memory", "planted"),
     "declines": (declines, "declined", "planted"),
+}
+
+
+def beside(tensor, distance):
+    """The element this far past its end, or, if negative, before its start."""
+    place = tensor.storage_offset() + (distance if distance < 0 else tensor.numel() + distance)
+    return tensor.as_strided([1], [1], place)
+
+
+# These would harm the program too, so they are reported.
+VIOLATIONS = {
+    "overruns": (lambda a, b, out: beside(out, 0).zero_(), "wrote past the end of out"),
+    "overruns_far": (lambda a, b, out: beside(out, 5000).zero_(), "wrote past the end of out"),
+    "adds_outside": (lambda a, b, out: beside(out, 0).add_(1), "wrote past the end of out"),
+    "underruns": (lambda a, b, out: beside(out, -1).zero_(), "wrote before out"),
+    "writes_past_a": (lambda a, b, out: beside(a, 0).zero_(), "wrote past the end of a"),
+    "writes_before_b": (lambda a, b, out: beside(b, -1).fill_(math.nan), "wrote before b"),
+    "reads_past_a": (lambda a, b, out: out.add_(0 * beside(a, 0)), "read poisoned memory"),
+    "reads_before_b": (lambda a, b, out: out.add_(0 * beside(b, -1)), "read poisoned memory"),
+    "nan": (lambda a, b, out: out[2, 5, 2, 2].fill_(math.nan), "NaN"),
+    "infinity": (lambda a, b, out: out[2, 5, 2, 2].fill_(math.inf), "infinity"),
+    "changes_an_input": (lambda a, b, out: a[1, 2, 3, 4].add_(1), "changed its inputs"),
+    "negates_an_input": (lambda a, b, out: b.neg_(), "changed its inputs"),
+    "flips_an_input": (lambda a, b, out: b.copy_(b.flip(2, 3)), "changed its inputs"),
 }
 
 
@@ -98,8 +117,23 @@ def test_a_planted_fault_loses_in_silence(name, problem, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.parametrize("name", VIOLATIONS)
+def test_a_violation_loses_with_one_warning(name, problem):
+    fault, words = VIOLATIONS[name]
+    plant(name, fault)
+
+    with pytest.warns(convtune.ConvtuneWarning, match=f"{words}.*convtune check") as caught:
+        decisions = [convtune.tune(problem.replace(bias=bias)) for bias in (True, False)]
+
+    assert len(caught) == 1
+    for decision in decisions:
+        assert decision.best.algorithm == "pytorch"
+        assert words in decision.trials[-1].failure
+
+
+@pytest.mark.filterwarnings("ignore::convtune.ConvtuneWarning")
 def test_an_honest_candidate_wins_after_all_the_others(problem):
-    for name, (fault, _, _) in FAULTS.items():
+    for name, (fault, *_) in (FAULTS | VIOLATIONS).items():
         plant(name, fault)
     plant("honest", lambda a, b, out: None)
 
@@ -116,6 +150,7 @@ def test_an_honest_candidate_wins_after_all_the_others(problem):
     ],
     ids=["nothing", "a_part", "adds", "other_memory"],
 )
+@pytest.mark.filterwarnings("ignore::convtune.ConvtuneWarning")
 def test_output_left_unwritten_loses_although_it_held_the_right_result(write, problem):
     plant("honest", lambda a, b, out: None)
     convtune.register("lazy")(lambda problem, a, b, out: write(out, right(problem, a, b)))

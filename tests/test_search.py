@@ -157,7 +157,7 @@ def test_no_algorithm_worked_gives_each_reason(clock):
         Fake(clock, "broken", MS, prepare=lambda *_: 1 / 0),
         Fake(clock, "greedy", MS, workspace=11),
         Fake(clock, "frail", None),
-        Fake(clock, "idle", MS, fill=lambda a, b, out: None),
+        Fake(clock, "idle", MS, fill=lambda a, b, out: a.zero_()),
     ]
 
     with pytest.raises(NoAlgorithmWorked) as raised:
@@ -169,7 +169,7 @@ def test_no_algorithm_worked_gives_each_reason(clock):
         "  broken: ZeroDivisionError: division by zero",
         "  greedy: needs 11 bytes of workspace, and the limit is 10",
         "  frail: RuntimeError: worn out",
-        "  idle: wrong result: NaN or infinity in the output, or a part left unwritten",
+        "  idle: wrong result: it changed its inputs",
     ]
 
 
@@ -216,3 +216,38 @@ def test_a_slow_launch_counts_against_a_plan_of_c_calls(clock, monkeypatch, laun
     eager.prepare = lambda problem, *_: Launched(problem, eager.fill, 0)
 
     assert search.search(PROBLEM, [steady, eager], Limits()).best.algorithm == winner
+
+
+@pytest.fixture
+def shared_device(monkeypatch):
+    monkeypatch.setitem(search.FINAL_ATTEMPTS, "cpu", search.FINAL_ATTEMPTS["cuda"])
+
+
+@pytest.mark.usefixtures("shared_device")
+def test_scattered_finals_give_everyone_another_look(clock):
+    """The disturbance covers the true winner's brief look, and most of the first finals."""
+    default = Fake(clock, "default", *[MS] * 5, *[2 * MS] * 3, MS)
+    unlucky = Fake(clock, "unlucky", MS / 2, 2 * MS, MS / 2)
+
+    decision = tune(default, unlucky)
+
+    assert (decision.best.algorithm, decision.caveat) == ("unlucky", None)
+
+
+@pytest.mark.usefixtures("shared_device")
+def test_times_that_never_settle_make_no_final_decision(clock):
+    restless = Fake(clock, "restless", *[MS, 2 * MS, 3 * MS] * 20)
+
+    assert tune(restless).caveat == "disturbed"
+
+
+def test_beside_other_work_a_time_counts_once_it_is_confirmed(clock, monkeypatch):
+    def held_up(run, repeats, host_guess):
+        run()
+        return Sample(clock.claimed, 0.0, was_held_up=True)
+
+    monkeypatch.setattr(clock, "sample", held_up)
+    monkeypatch.setattr(search.Rig, "repeats", lambda *_, **__: 1)
+    unlucky = Fake(clock, "unlucky", 5 * MS, MS / 2, MS / 20)
+
+    assert tune(Fake(clock, "default", MS / 10), unlucky).best.algorithm == "unlucky"

@@ -51,7 +51,7 @@ def test_round_trip(store, device):
     assert [t.failure.kind for t in read.trials if not t.ok] == [
         t.failure.kind for t in made.trials if not t.ok
     ]
-    assert [path.suffix for path in store.rglob("*") if path.is_file()] == [".json"]
+    assert sorted(path.suffix for path in store.rglob("*") if path.is_file()) == [".json", ".txt"]
 
 
 def test_a_format_1_record_keeps_decoding(tmp_path):

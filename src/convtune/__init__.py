@@ -25,7 +25,15 @@ if TYPE_CHECKING:
     from convtune.log.reader import read_log
     from convtune.log.values import InvalidLog, LogRecord, LogResult
     from convtune.problem import Problem
-    from convtune.runtime.api import algorithms, profile, register, stats, tune, unregister
+    from convtune.runtime.api import (
+        algorithms,
+        finish_tuning,
+        profile,
+        register,
+        stats,
+        tune,
+        unregister,
+    )
     from convtune.tensorflow_style import fused_conv2d_bias_activation
 
 # Imported on first use, so that the command line can answer without loading PyTorch.
@@ -38,7 +46,15 @@ _HOMES = {
     "log.reader": ("read_log",),
     "log.values": ("InvalidLog", "LogRecord", "LogResult"),
     "problem": ("Problem",),
-    "runtime.api": ("algorithms", "profile", "register", "stats", "tune", "unregister"),
+    "runtime.api": (
+        "algorithms",
+        "finish_tuning",
+        "profile",
+        "register",
+        "stats",
+        "tune",
+        "unregister",
+    ),
     "tensorflow_style": ("fused_conv2d_bias_activation",),
 }
 
@@ -66,6 +82,7 @@ __all__ = [
     "disable",
     "enable",
     "enabled",
+    "finish_tuning",
     "fused_conv",
     "fused_conv2d_bias_activation",
     "is_enabled",

@@ -1,5 +1,6 @@
 """What tuning finds out: trials, and the decision drawn from them."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -10,6 +11,10 @@ from convtune.settings import Effort
 Config = Mapping[str, int]
 
 FailureKind = Literal["declined", "skipped", "workspace", "memory", "wrong", "error"]
+# Why a decision is not final. The first two compared a few guesses; the others were full searches.
+Caveat = Literal["glanced", "borrowed", "disturbed", "memory", "suspect"]
+
+_LINK = re.compile(r"(\w+)(?:\((\w+=-?\d+(?: \w+=-?\d+)*)\))?", re.ASCII)
 
 
 class Failure(str):
@@ -23,13 +28,23 @@ class Failure(str):
         return failure
 
 
+class Violation(Failure):
+    """A wrong result of the kind that would also have harmed the program around it."""
+
+    def __new__(cls, message: str, kind: FailureKind = "wrong") -> "Violation":
+        violation = str.__new__(cls, message)
+        violation.kind = kind
+        return violation
+
+
 @dataclass(frozen=True, slots=True)
 class Trial:
     """One configuration of one algorithm on one problem.
 
     `seconds` is device time, and None for a failure. `host_seconds` is the host time that counts
     against a GPU candidate: all of it for one in Python, and for others only a slow launch.
-    `inner` is, for a form, the chain that runs its inner problem.
+    `inner` is, for a form, the chain that runs its inner problem. With `spreads_nan`, a NaN or
+    infinity can reach results beyond its own window.
     """
 
     algorithm: str
@@ -61,10 +76,22 @@ class Trial:
         """As in "space_to_depth, then cudnn(engine=48)"."""
         return f"{self.label}, then {self.inner}" if self.inner else self.label
 
+    @classmethod
+    def of_chain(cls, chain: str) -> "Trial":
+        """The inverse of `chain`. Text that is no label can only be a registered name."""
+        label, _, inner = chain.partition(", then ")
+        if (link := _LINK.fullmatch(label)) is None:
+            return cls(chain)
+        pairs = (pair.split("=") for pair in (link[2] or "").split())
+        return cls(link[1], {name: int(value) for name, value in pairs}, inner=inner or None)
+
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """`best_no_workspace` is None if every candidate that passed needs workspace."""
+    """`best_no_workspace` is None if every candidate that passed needs workspace.
+
+    One with a `caveat` is checked like any other, but may not be the fastest.
+    """
 
     problem: Problem
     best: Trial
@@ -72,3 +99,8 @@ class Decision:
     trials: tuple[Trial, ...]
     effort: Effort
     tuning_seconds: float
+    caveat: Caveat | None = None
+
+    @property
+    def is_a_guess(self) -> bool:
+        return self.caveat in ("glanced", "borrowed")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, unless_there: bool = False) -> Iterator[Path]:
     """Yields a draft to write, which then takes the path's place in one step.
 
     A rename is atomic on NFS too, where file locks are not to be trusted.
@@ -16,6 +16,16 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.draft")
     try:
         yield draft
-        draft.replace(path)
+        if not (unless_there and _link_unless_there(draft, path)):
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _link_unless_there(draft: Path, path: Path) -> bool:
+    """Of several writers, exactly one makes the link. False where there are no links."""
+    try:
+        path.hardlink_to(draft)
+    except OSError:
+        return path.exists()
+    return True

@@ -25,12 +25,12 @@ from convtune.integrations.torch.conventions import (
 from convtune.integrations.torch.fused_call import FusedCall
 from convtune.integrations.torch.fused_front import Scale
 from convtune.integrations.torch.operator import convolve
-from convtune.integrations.torch.plans import remember
 from convtune.problem import Axis, Shape, check_channels, check_fit
+from convtune.recent import Recent
 
 # Stride, low and high padding and dilation; the output's channels; whether it is channels-last.
 _Geometry = tuple[tuple[list[int], list[int], list[int], list[int]], int, bool]
-_geometries: dict[tuple[object, ...], _Geometry] = {}
+_geometries = Recent[tuple[object, ...], _Geometry](1 << 12)
 
 
 def conv(
@@ -234,7 +234,7 @@ def _fused_geometry(x: torch.Tensor, weight: torch.Tensor, *given: Any) -> _Geom
         known = _geometries.get(key)
     except TypeError:  # Symbolic sizes, or lists in a list.
         return _new_geometry(x, weight, given)
-    return known or remember(_geometries, key, _new_geometry(x, weight, given))
+    return known or _geometries.put(key, _new_geometry(x, weight, given))
 
 
 def _new_geometry(x: torch.Tensor, weight: torch.Tensor, given: Sequence[Any]) -> _Geometry:

@@ -160,6 +160,13 @@ class Problem:
         return len(self.input) - 2
 
     @property
+    def layer(self) -> tuple[object, ...]:
+        """What stays the same when batch and image size change. High padding can follow them."""
+        window = (self.weight, self.stride, tuple(low for low, _ in self.padding), self.dilation)
+        numbers = (self.dtype, self.tf32, self.layout, self.vectored, self.alignment)
+        return (*window, self.groups, self.direction, *numbers, self.bias, self.epilogue)
+
+    @property
     def axes(self) -> tuple[Axis, ...]:
         columns = (self.input[2:], self.weight[2:], self.stride, self.dilation, self.padding)
         return tuple(Axis(n, r, s, d, *pad) for n, r, s, d, pad in zip(*columns, strict=True))

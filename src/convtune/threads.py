@@ -1,5 +1,6 @@
 """Compiling side by side."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -12,10 +13,15 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
+def compiler_count() -> int:
+    return min(usable_cores(), _MOST_THREADS)
+
+
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as pool:
+    context = contextvars.copy_context()
+    with ThreadPoolExecutor(compiler_count()) as pool:
         try:
-            results = pool.map(function, items)
+            results = pool.map(lambda item: context.copy().run(function, item), items)
         except RuntimeError:  # Once the main thread has returned, Python starts no more workers.
             results = map(function, items)
         return list(results)

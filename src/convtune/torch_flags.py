@@ -1,5 +1,8 @@
 """PyTorch's global switches that change what a convolution may do."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 
@@ -32,6 +35,23 @@ def snapshot() -> tuple[object, ...]:
         torch._C._get_cudnn_enabled(),
         torch._C._get_mkldnn_enabled(),
     )
+
+
+@contextlib.contextmanager
+def deterministic_cudnn() -> Iterator[None]:
+    before = torch._C._get_cudnn_deterministic()
+    torch._C._set_cudnn_deterministic(True)
+    try:
+        yield
+    finally:
+        if not before:  # Of two threads, the second must not leave it on.
+            torch._C._set_cudnn_deterministic(False)
+
+
+def is_warming_up_for_a_graph() -> bool:
+    """In torch.compile's one run before a capture, for which it clears this flag."""
+    is_set = getattr(torch._C, "_cuda_get_conv_benchmark_empty_cache", None)
+    return is_set is not None and not is_set()
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
@@ -19,6 +20,7 @@ class Custom(Algorithm):
     def __init__(self, name: str, function: UserFunction) -> None:
         self.name = name
         self.version = _fingerprint(function)
+        self.file = _file_of(function)
         self._function = function
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
@@ -33,6 +35,11 @@ class Custom(Algorithm):
                 self._function(problem, a.detach(), b.detach(), out.detach())
 
         return TensorPlan(problem, fill)
+
+
+def _file_of(function: UserFunction) -> str | None:
+    name = getattr(getattr(function, "__code__", None), "co_filename", "")
+    return str(Path(name).absolute()) if name.endswith(".py") else None
 
 
 def _fingerprint(function: UserFunction) -> str:

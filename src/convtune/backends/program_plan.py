@@ -4,11 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from convtune import torch_flags
 from convtune.backends.base import Operands, Plan, finish_bias
 from convtune.launch import driver
 from convtune.launch.execute import execute
 from convtune.launch.program import Call, Program, float_word
 from convtune.problem import Problem
+
+# Never dropped: a CUDA graph may refer to kernels that these plans own.
+_captured: set["ProgramPlan"] = set()
 
 
 class ProgramPlan(Plan):
@@ -34,7 +38,11 @@ class ProgramPlan(Plan):
         self._owns = owns
 
     def run(self, operands: Operands) -> Operands:
-        workspace = self._workspace()
+        return self.run_in(self._workspace(), operands)
+
+    def run_in(self, workspace: torch.Tensor | None, operands: Operands) -> Operands:
+        if torch_flags.is_capturing(self.problem.device):
+            _captured.add(self)
         seconds = execute(self.program, self.problem.device, *slot_words(operands, workspace))
         self.launch_seconds = min(self.launch_seconds or seconds, seconds)
         if not self.fuses_bias:

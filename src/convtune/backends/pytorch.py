@@ -75,7 +75,16 @@ def _against_flags(problem: Problem, limits: Limits) -> Declined | None:
     backward = problem.direction != "forward"
     if backward and limits.deterministic and not torch_flags.wants_determinism():
         return Declined("is only deterministic while PyTorch's own flags ask for that")
+    if limits.deterministic and torch._C._get_cudnn_benchmark():
+        return Declined("picks its kernel anew in each process while cudnn.benchmark is on")
     return None
+
+
+def default_plan(problem: Problem, deterministic: bool) -> Plan:
+    """For when no winner can run. It keeps to determinism, even if PyTorch's flags do not."""
+    is_free = problem.device.type == "cuda" and not torch_flags.wants_determinism()
+    plan = stock_plan(problem)
+    return _DeterministicPlan(plan) if deterministic and is_free else plan
 
 
 def stock_plan(problem: Problem) -> Plan:
@@ -114,6 +123,15 @@ class StockPlan(Plan):
         else:
             out = stock.convolution(a, b, bias, *self._window, True, self._extra, problem.groups)
         return Operands(a, b, in_layout(out, problem.layout), bias)
+
+
+@dataclass
+class _DeterministicPlan(Plan):
+    plan: Plan
+
+    def run(self, operands: Operands) -> Operands:
+        with torch_flags.deterministic_cudnn():
+            return self.plan.run(operands)
 
 
 class _PaddedPlan(Plan):

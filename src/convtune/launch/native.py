@@ -21,6 +21,7 @@ from convtune.settings import Settings
 _SOURCE = Path(__file__).with_name("launcher.cpp")
 _HEADERS = _SOURCE.with_name("cpp")
 _TORCH = Path(torch.__file__).parent
+_LIBRARIES = ("-ltorch_cpu", "-lc10", "-ldl")
 _TENSOR_TO_PYTHON = "_Z16THPVariable_WrapRKN2at10TensorBaseE"  # THPVariable_Wrap(TensorBase const&)
 
 _lock = threading.Lock()
@@ -97,7 +98,7 @@ def _recipe() -> Recipe:
         _SOURCE,
         "the launcher for this PyTorch installation",
         identity=(torch.__version__, torch.version.git_version, abi),
-        options=[abi, f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"],
+        options=[abi, f"-I{_TORCH / 'include'}", f"-L{_TORCH / 'lib'}", *_LIBRARIES],
         headers=sorted(_HEADERS.glob("*.h")),
     )
 

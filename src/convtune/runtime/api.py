@@ -13,12 +13,12 @@ from convtune.decision import Decision, Failure, Trial
 from convtune.errors import Unsupported
 from convtune.hardware import hardware_of
 from convtune.problem import Problem
-from convtune.runtime import decisions, serving, state
+from convtune.runtime import decisions, schedule, serving, state
 from convtune.runtime.state import stats
 from convtune.tuning.search import configs_of
 from convtune.tuning.trial import failure_from, is_out_of_memory
 
-__all__ = ["algorithms", "profile", "register", "stats", "tune", "unregister"]
+__all__ = ["algorithms", "finish_tuning", "profile", "register", "stats", "tune", "unregister"]
 
 Function = TypeVar("Function", bound=UserFunction)
 
@@ -56,6 +56,12 @@ def tune(problem: Problem, **settings: object) -> Decision:
         return decisions.find_or_tune(_checked(problem), state.current_settings(**settings))
 
 
+def finish_tuning() -> None:
+    """Tunes, now, the convolutions that enable() has left for a later pass of the program."""
+    with _real_tensors():
+        schedule.finish_tuning()
+
+
 def register(name: str) -> Callable[[Function], Function]:
     """Enters `function(problem, a, b, out)` as a candidate. It fills `out`, without the bias."""
     if not isinstance(name, str) or not name:
@@ -76,6 +82,7 @@ def unregister(name: str) -> None:
 
 def _field_changed() -> None:
     decisions.forget()
+    schedule.forget()
     state.announce_change()
 
 

@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from convtune import notices, torch_flags
 from convtune.backends import registry
-from convtune.backends.base import Algorithm, Declined, Limits, Plan, Solved
+from convtune.backends.base import Declined, Limits, Plan, Solved
 from convtune.backends.forms.unfused import plain_problem
 from convtune.backends.program_plan import ProgramPlan
 from convtune.decision import Decision, Failure, Trial
@@ -24,11 +25,13 @@ from convtune.launch import native
 from convtune.log.failed import FailedSearch
 from convtune.log.writer import log_tuning
 from convtune.problem import Problem
-from convtune.runtime import progress, state
+from convtune.recent import Recent
+from convtune.runtime import chains, cluster, precautions, progress, room, state
 from convtune.settings import EFFORTS, Effort, Settings
-from convtune.store import rules
+from convtune.store import bounds, rules
 from convtune.store.folder import Store
 from convtune.store.key import Key
+from convtune.tuning import watch
 from convtune.tuning.case import Case
 from convtune.tuning.search import best_of, search, trial_mode
 from convtune.tuning.timing import timer_for
@@ -36,11 +39,18 @@ from convtune.tuning.trial import Candidate, Rig, prepare
 
 _NEARLY_AS_GOOD = 1.08
 
-_known: dict[tuple[Path, Path, torch.device], Decision] = {}
-# Never dropped: a CUDA graph or the native launcher may hold the addresses of their kernels.
-_plans: dict[tuple[Problem, str, Limits], Plan] = {}
+_MOST_KEPT = 1 << 11
+
+
+class _Known(NamedTuple):
+    decision: Decision
+    is_new: bool  # Made by this process, or by another rank of its job.
+
+
+_known = Recent[tuple[Path, Path, torch.device], _Known](_MOST_KEPT)
+_plans = Recent[tuple[Problem, str, Limits], Plan](_MOST_KEPT)
 # A store's pins and denials are read once.
-_rules_of = functools.cache(rules.load)
+rules_of = functools.cache(rules.load)
 # Two tunings on one device would time each other.
 _device_locks: defaultdict[torch.device, threading.RLock] = defaultdict(threading.RLock)
 
@@ -105,11 +115,15 @@ def decide(problem: Problem, settings: Settings) -> Decision | None:
     return decision
 
 
-def limits_of(settings: Settings) -> Limits:
+def is_deterministic(settings: Settings) -> bool:
     chosen = settings.deterministic
+    return torch_flags.wants_determinism() if chosen is None else chosen
+
+
+def limits_of(settings: Settings) -> Limits:
     return Limits(
         workspace_bytes=settings.workspace_limit,
-        deterministic=torch_flags.wants_determinism() if chosen is None else chosen,
+        deterministic=is_deterministic(settings),
         winograd_nonfused=settings.winograd_nonfused,
         contain_nan=settings.contain_nan,
         effort=settings.effort,
@@ -118,33 +132,79 @@ def limits_of(settings: Settings) -> Limits:
     )
 
 
-def find_or_tune(problem: Problem, settings: Settings) -> Decision:
-    limits = limits_of(settings)
+def find(problem: Problem, settings: Settings) -> Decision | None:
+    """It may have a caveat."""
     with measuring(problem, settings):
-        if decision := _find(problem, settings, limits, settings.effort):
-            state.count(hits=1)
+        return _find(problem, settings, limits_of(settings), settings.effort)
+
+
+def is_settled(decision: Decision, settings: Settings, limits: Limits | None = None) -> bool:
+    """Whether this process is done with the problem. A later one retries what was doubtful."""
+    if decision.caveat in ("disturbed", "suspect"):
+        limits = limits or limits_of(settings)
+        known = _known.get(_place(decision.problem, settings, limits))
+        return limits.deterministic or (known is not None and known.is_new)
+    return decision.caveat is None
+
+
+def find_or_tune(
+    problem: Problem, settings: Settings, meanwhile: Callable[[], bool] = lambda: False
+) -> Decision:
+    """`meanwhile` is work to do while another rank tunes this problem."""
+    with measuring(problem, settings):
+        if decision := _settled(problem, settings) or tune_if_unclaimed(problem, settings):
             return decision
-        with progress.notice_if_slow(problem, settings):
-            decision = _tune(problem, settings, limits)
-        state.count(tuned=1, trials=len(decision.trials), seconds=decision.tuning_seconds)
-        return decision
+        _slot(problem, settings, limits_of(settings)).wait(meanwhile)
+        return _settled(problem, settings) or _tune_and_count(problem, settings)
+
+
+def tune_if_unclaimed(problem: Problem, settings: Settings) -> Decision | None:
+    with _slot(problem, settings, limits_of(settings)).claimed() as is_mine:
+        return _tune_and_count(problem, settings) if is_mine else None
+
+
+def _settled(problem: Problem, settings: Settings) -> Decision | None:
+    if (decision := find(problem, settings)) is None or not is_settled(decision, settings):
+        return None
+    state.count(hits=1)
+    return decision
+
+
+def _tune_and_count(problem: Problem, settings: Settings) -> Decision:
+    with progress.notice_if_slow(problem, settings):
+        decision = _tune(problem, settings, limits_of(settings))
+    state.count(tuned=1, trials=len(decision.trials), seconds=decision.tuning_seconds)
+    return decision
+
+
+def keep(decision: Decision, settings: Settings) -> Decision:
+    """Stores a borrowed decision. Returns the one to serve."""
+    return _keep(decision, settings, limits_of(settings))
+
+
+def other_sizes(problem: Problem, settings: Settings) -> list[Decision]:
+    """The stored decisions of the same layer. They have not been vetted."""
+    stored = Store(settings.cache_dir).other_sizes(_key(problem, limits_of(settings)), problem)
+    return [*filter(None, (rules.applied(rules_of(settings.cache_dir), each) for each in stored))]
+
+
+def has_rules_for(problem: Problem, settings: Settings) -> bool:
+    """A pin, or a denial of the default, can only be applied to a full search."""
+    in_force = rules_of(settings.cache_dir)
+    return bool(in_force) and (
+        bool(rules.named(in_force, "pin", problem))
+        or registry.DEFAULT.name in rules.named(in_force, "deny", problem)
+    )
 
 
 def rebuild(problem: Problem, trial: Trial, settings: Settings, limits: Limits) -> Candidate:
     """The plan that this trial checked and timed, or a failure. Nothing is tuned for it."""
-    algorithm = next((each for each in _field(limits) if each.name == trial.algorithm), None)
-    if algorithm is None:
-        return Candidate(replace(trial, failure=Failure("is not an algorithm", "declined")))
-    key = (problem, trial.chain, limits)
-    if key in _plans:
-        return Candidate(trial, _plans[key])
-    looking_up = replace(limits, solve=functools.partial(_recall_inner, settings, trial.inner))
-    with trial_mode(problem):
-        candidate = prepare(algorithm, problem, trial.config, looking_up)
-    if candidate.plan is not None and candidate.trial.inner != trial.inner:
-        candidate.fail(Failure(f"was checked around {trial.inner}, which has been replaced"))
+    if (plan := _plans.get(key := (problem, trial.chain, limits))) is not None:
+        return Candidate(trial, plan)
+    recall = functools.partial(_recall_inner, settings, trial.inner)
+    candidate = chains.prepared(problem, trial, replace(limits, solve=recall))
     if candidate.plan is not None and not candidate.plan.needs_python:
-        candidate.plan = _plans.setdefault(key, candidate.plan)
+        _plans.put(key, candidate.plan)
     return candidate
 
 
@@ -153,7 +213,9 @@ def _solve_inner(settings: Settings, problem: Problem, limits: Limits) -> Solved
     stored_under = _key_limits(settings, limits)
     with measuring(problem, settings):
         decision = _find(problem, settings, stored_under, limits.effort)
-        return _inner_plan(decision or _tune(problem, settings, stored_under), settings, limits)
+        if decision is None or not is_settled(decision, settings, stored_under):
+            decision = _tune(problem, settings, stored_under)
+        return _inner_plan(decision, settings, limits)
 
 
 def _recall_inner(
@@ -161,16 +223,25 @@ def _recall_inner(
 ) -> Solved | Declined:
     """Prefers the chain that the outer plan was checked with, even if a later tuning beat it."""
     with measuring(problem, settings):
-        if (decision := _find(problem, settings, _key_limits(settings, limits))) is None:
-            return Declined(f"its inner problem, {problem}, has no decision")
-        for trial in decision.trials:
-            if (
-                trial.ok
-                and trial.chain == chain
-                and (solved := _solved(decision, trial, settings, limits))
-            ):
-                return solved
-        return _inner_plan(decision, settings, limits)
+        decision = _find(problem, settings, _key_limits(settings, limits))
+        if decision is not None:
+            for trial in (each for each in decision.trials if each.ok and each.chain == chain):
+                if solved := _solved(decision, trial, settings, limits):
+                    return solved
+            if not limits.nesting:  # A plain problem has been tuned anew, and its fused one should.
+                return _inner_plan(decision, settings, limits)
+        # A borrowed decision, or another rank's, comes without those of its inner problems.
+        if _is_overruled(chain or "", problem, settings):
+            followed: Solved | Declined = Declined(f"{chain} is ruled out for {problem}")
+        elif isinstance(followed := chains.follow(chain, problem, limits), Solved):
+            return followed
+        return followed if decision is None else _inner_plan(decision, settings, limits)
+
+
+def _is_overruled(chain: str, problem: Problem, settings: Settings) -> bool:
+    link, in_force = Trial.of_chain(chain), rules_of(settings.cache_dir)
+    denied, pinned = (rules.named(in_force, kind, problem) for kind in ("deny", "pin"))
+    return any(rules.uses(link, name) for name in denied) or bool({*pinned} - {link.algorithm})
 
 
 def _key_limits(settings: Settings, limits: Limits) -> Limits:
@@ -196,37 +267,70 @@ def _inner_plan(decision: Decision, settings: Settings, limits: Limits) -> Solve
 
 def _solved(decision: Decision, trial: Trial, settings: Settings, limits: Limits) -> Solved | None:
     # Of a user's functions, only a winner has been checked again since it was stored.
-    if trial != decision.best and all(each.name != trial.algorithm for each in registry.BUILT_IN):
+    if trial != decision.best and not chains.is_built_in(trial):
         return None
     made_under = replace(_key_limits(settings, limits), effort=decision.effort)
     plan = rebuild(decision.problem, trial, settings, made_under).plan
     return None if plan is None else Solved(plan, trial.chain, trial.workspace_bytes)
 
 
-def _field(limits: Limits) -> tuple[Algorithm, ...]:
-    """A user's functions see only the user's own problems."""
-    return registry.BUILT_IN if limits.nesting else registry.all_algorithms()
+def _key(problem: Problem, limits: Limits) -> Key:
+    return Key.of(problem, limits, chains.field_of(limits))
+
+
+def _place(problem: Problem, settings: Settings, limits: Limits) -> tuple[Path, Path, torch.device]:
+    return settings.cache_dir, _key(problem, limits).path, problem.device
+
+
+def _slot(problem: Problem, settings: Settings, limits: Limits) -> cluster.Slot:
+    return cluster.Slot.of(_key(problem, limits), problem, settings)
 
 
 def _tune(problem: Problem, settings: Settings, limits: Limits) -> Decision:
-    key = Key.of(problem, limits, _field(limits))
-    decision = _search_allowed(problem, settings, limits, key)
-    Store(settings.cache_dir).save(key, decision)
+    key = _key(problem, limits)
+    with room.for_trials(problem) as space, precautions.taken(settings, problem.device) as doubts:
+        decision = _search_allowed(problem, settings, limits, key)
+        if space.was_short(decision.trials, limits.workspace_bytes):
+            watch.current().doubt("memory")
+    decision = replace(decision, caveat=min(doubts, default=decision.caveat))
     if not limits.nesting:
         _forget_those_around(problem)
         if settings.log is not None:
             log_tuning(settings.log, key, decision)
-    if (allowed := rules.applied(_rules_of(settings.cache_dir), decision)) is None:
+    return _keep(decision, settings, limits)
+
+
+def _keep(mine: Decision, settings: Settings, limits: Limits) -> Decision:
+    """Stores it, unless it was short of memory. Returns the decision to serve."""
+    problem, store = mine.problem, Store(settings.cache_dir)
+    key, served = _key(problem, limits), None
+    if mine.caveat != "memory":
+        earlier = None if mine.is_a_guess else _slot(problem, settings, limits).agreed(mine)
+        if earlier is None and (limits.deterministic or mine.is_a_guess):
+            store.save(key, mine, unless_there=True)
+            earlier = _unless_outranked(store.load(key, problem), mine)
+        served = earlier and _vetted(earlier, settings, limits)
+        store.save(key, earlier if earlier and served else mine)
+        bounds.keep_within(settings.cache_dir, settings.store_limit)
+    if (served := served or rules.applied(rules_of(settings.cache_dir), mine)) is None:
         raise NoAlgorithmWorked(f"Every algorithm that worked for {problem} is denied")
-    _known[settings.cache_dir, key.path, problem.device] = allowed
-    return allowed
+    return _known.put(_place(problem, settings, limits), _Known(served, is_new=True)).decision
+
+
+def _unless_outranked(stored: Decision | None, mine: Decision) -> Decision | None:
+    """What another process stored meanwhile: both must go on with the same winner."""
+    if stored is None:
+        return None
+    is_weaker = EFFORTS.index(stored.effort) < EFFORTS.index(mine.effort) or stored.is_a_guess
+    is_mine = stored.tuning_seconds == mine.tuning_seconds
+    return None if is_mine or (is_weaker and not mine.is_a_guess) else stored
 
 
 def _search_allowed(problem: Problem, settings: Settings, limits: Limits, key: Key) -> Decision:
     """A denied algorithm is not even run, except the default, which others are compared with."""
-    denied = {*rules.named(_rules_of(settings.cache_dir), "deny", problem)}
-    denied &= {each.name for each in _field(limits)} - {registry.DEFAULT.name}
-    field = tuple(each for each in _field(limits) if each.name not in denied)
+    denied = {*rules.named(rules_of(settings.cache_dir), "deny", problem)}
+    denied &= {each.name for each in chains.field_of(limits)} - {registry.DEFAULT.name}
+    field = tuple(each for each in chains.field_of(limits) if each.name not in denied)
     started = time.perf_counter()
     try:
         decision = search(problem, field, limits)
@@ -244,35 +348,49 @@ def _search_allowed(problem: Problem, settings: Settings, limits: Limits, key: K
 
 def _forget_those_around(plain: Problem) -> None:
     """Fused decisions that rest on its earlier one must be vetted again."""
-    for place, decision in list(_known.items()):
+    for place, (decision, _) in _known.items():
         rests_on_it = decision.problem.is_fused and decision.best.inner is not None
         if rests_on_it and plain_problem(decision.problem) == plain:
-            _known.pop(place, None)
+            _known.drop(place)
 
 
 def _find(
     problem: Problem, settings: Settings, limits: Limits, least_effort: Effort = "quick"
 ) -> Decision | None:
-    key = Key.of(problem, limits, _field(limits))
-    place = (settings.cache_dir, key.path, problem.device)
-    decision = _known.get(place) or Store(settings.cache_dir).load(key, problem)
-    if decision is None or EFFORTS.index(decision.effort) < EFFORTS.index(least_effort):
+    def is_enough(decision: Decision, effort: Effort = least_effort) -> bool:
+        return EFFORTS.index(decision.effort) >= EFFORTS.index(effort)
+
+    key, store = _key(problem, limits), Store(settings.cache_dir)
+    known = _known.get(place := (settings.cache_dir, key.path, problem.device))
+    if known is not None and known.decision.caveat is None and is_enough(known.decision):
+        return known.decision
+    stored = None if known else store.load(key, problem)
+    is_final = stored and stored.caveat is None and is_enough(stored, settings.effort)
+    offer = stored if is_final else None
+    theirs = cluster.Slot.of(key, problem, settings).agreed(offer)
+    if theirs is not None and (served := _vetted(theirs, settings, limits)):
+        store.save(key, theirs)
+        known = _known.put(place, _Known(served, is_new=True))
+    elif stored and is_enough(stored) and (served := _vetted(stored, settings, limits)):
+        known = _known.put(place, _Known(served, is_new=False))
+    return known.decision if known and is_enough(known.decision) else None
+
+
+def _vetted(stored: Decision, settings: Settings, limits: Limits) -> Decision | None:
+    made_under = replace(limits, effort=stored.effort)
+    if (decision := _allowed(stored, settings, made_under)) is None:
         return None
-    if place not in _known:
-        made_under = replace(limits, effort=decision.effort)
-        if (decision := _allowed(decision, settings, made_under)) is None:
-            return None
-        if reason := _why_unusable(decision.best, problem, settings, made_under):
-            message = f"ignoring the stored decision for {problem}: {decision.best.label} {reason}"
-            notices.warn_once(f"unusable {settings.cache_dir}", message)
-            return None
-        _known[place] = decision
+    problem, winner = decision.problem, decision.best
+    if reason := _why_unusable(winner, problem, settings, made_under):
+        message = f"ignoring the stored decision for {problem}: {winner.label} {reason}"
+        notices.warn_once(f"unusable {settings.cache_dir}", message)
+        return None
     return decision
 
 
 def _allowed(stored: Decision, settings: Settings, limits: Limits) -> Decision | None:
     """After pins and denials. One on an inner problem can rule out the forms around it."""
-    if not (in_force := _rules_of(settings.cache_dir)):
+    if not (in_force := rules_of(settings.cache_dir)):
         return stored
     decision = rules.applied(in_force, stored)
     while decision is not None and (winner := decision.best).inner is not None:
@@ -288,14 +406,17 @@ def _why_unusable(
     candidate = rebuild(problem, winner, settings, limits)
     # A user's function has its source in the key, but not the code that it calls.
     if candidate.plan is not None and not registry.named(winner.algorithm).built_in:
-        with trial_mode(problem):
+        with precautions.taken(settings, problem.device), trial_mode(problem):
+            if objection := watch.current().objection(problem, winner.algorithm, winner.config):
+                return f"is out: {objection}"
             rig = Rig(Case(problem), timer_for(problem.device), limits)
             rig.check(prepare(registry.DEFAULT, problem, {}, Limits()))
             rig.check(candidate)
+            rig.probe(candidate)
     return None if candidate.trial.ok else f"no longer works: {candidate.trial.failure}"
 
 
 def forget() -> None:
     """Drops the decisions in memory, so that the next look-up reads and vets the store's."""
     _known.clear()
-    _rules_of.cache_clear()
+    rules_of.cache_clear()

@@ -1,17 +1,20 @@
 """The prepared winner for a problem, and what runs in its place when it cannot."""
 
 import functools
+import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from convtune import notices
+from convtune import notices, torch_flags
 from convtune.backends import registry
 from convtune.backends.base import Operands, Plan
-from convtune.backends.pytorch import stock_plan
+from convtune.backends.pytorch import default_plan
 from convtune.decision import Trial
 from convtune.errors import LibraryError, NoAlgorithmWorked, Unsupported, summary
 from convtune.problem import Problem
-from convtune.runtime import decisions
+from convtune.runtime import decisions, schedule
+from convtune.runtime.budget import Budget
 from convtune.settings import Settings
 from convtune.tuning.search import best_of, run_trials, trial_mode
 from convtune.tuning.trial import is_out_of_memory
@@ -19,12 +22,23 @@ from convtune.tuning.trial import is_out_of_memory
 
 @dataclass
 class Served:
-    """`lean` prepares the winner without workspace. A plan asked for by name is `insisted`."""
+    """`lean` prepares the winner without workspace. A plan asked for by name is `insisted`.
+
+    `expires` and `budget` are those of its schedule.Choice.
+    """
 
     problem: Problem
     plan: Plan
     lean: Callable[[], Plan | None] | None = None
     insisted: bool = False
+    deterministic: bool = False
+    expires: float = math.inf
+    budget: Budget | None = None
+
+    @property
+    def is_current(self) -> bool:
+        """Nothing can be tuned during a capture, so there the present plan stays."""
+        return time.monotonic() < self.expires or torch_flags.is_capturing(self.problem.device)
 
     def run(self, operands: Operands) -> Operands:
         if not self.plan.needs_python:
@@ -48,46 +62,59 @@ class Served:
             return None
         if is_out_of_memory(error):
             # If the lean one fails too, which it will if it is the winner itself, PyTorch runs.
+            if self.deterministic:
+                message = f"for lack of memory, {self.problem} ran another way, with other rounding"
+                notices.warn_once("other rounding", message)
             lean = self._lean_plan
-            return Served(self.problem, lean) if lean else stock_plan(self.problem)
+            return replace(self, plan=lean, lean=None) if lean else self._default_plan()
         if isinstance(error, Unsupported | LibraryError):
             message = f"PyTorch runs {self.problem} in place of the winner: {summary(error)}"
             notices.warn_once("stand-in", message)
-            return stock_plan(self.problem)
+            return self._default_plan()
         return None
+
+    def _default_plan(self) -> Plan:
+        return default_plan(self.problem, self.deterministic)
 
     @functools.cached_property
     def _lean_plan(self) -> Plan | None:
         return self.lean() if self.lean else None
 
 
-def serve(problem: Problem, settings: Settings) -> Served:
-    """The tuned plan. Where tuning is impossible, the program goes on with PyTorch's."""
+def serve(problem: Problem, settings: Settings, may_wait: bool = False) -> Served:
+    """The tuned plan. Where tuning is impossible, the program goes on with PyTorch's.
+
+    With `may_wait`, the full tuning of a new layer can be left to a later call.
+    """
     try:
-        decision = decisions.decide(problem, settings)
+        decision, expires, budget = schedule.choose(problem, settings, may_wait)
     except Exception as error:
         if not (isinstance(error, NoAlgorithmWorked) or is_out_of_memory(error)):
             raise
         notices.warn_once("untuned", f"PyTorch runs this convolution untuned. {error}")
-        decision = None
+        decision, expires, budget = schedule.Choice(None)
+    served = replace(untuned(problem, settings), expires=expires, budget=budget)
     if decision is None:
-        return Served(problem, stock_plan(problem))
+        return served
     limits = replace(decisions.limits_of(settings), effort=decision.effort)
-    if plan := decisions.rebuild(problem, decision.best, settings, limits).plan:
-        for observe in decisions.observers:
-            observe(decision)
-        if (lean := decision.best_no_workspace) is None:
-            return Served(problem, plan)
-        return Served(
-            problem, plan, lambda: decisions.rebuild(problem, lean, settings, limits).plan
-        )
-    return Served(problem, stock_plan(problem))
+    if (plan := decisions.rebuild(problem, decision.best, settings, limits).plan) is None:
+        return served
+    for observe in decisions.observers:
+        observe(decision)
+    if (lean := decision.best_no_workspace) is not None:
+        served.lean = lambda: decisions.rebuild(problem, lean, settings, limits).plan
+    return replace(served, plan=plan)
+
+
+def untuned(problem: Problem, settings: Settings) -> Served:
+    deterministic = decisions.is_deterministic(settings)
+    return Served(problem, default_plan(problem, deterministic), deterministic=deterministic)
 
 
 def serve_named(problem: Problem, name: str, settings: Settings) -> Served:
     """That algorithm's best checked configuration. Raises Unsupported if it has none."""
     if name == "default":
-        return Served(problem, stock_plan(problem), insisted=True)
+        return replace(untuned(problem, settings), insisted=True)
     trial, limits = profile_named(problem, name, settings), decisions.limits_of(settings)
     if not trial.ok or (plan := decisions.rebuild(problem, trial, settings, limits).plan) is None:
         raise Unsupported(f"{name} cannot run {problem}: {trial.failure}")

@@ -2,19 +2,24 @@
 
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convtune.settings import Settings
 
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """`cache_hits` counts decisions that were looked up and found, not convolutions run."""
+    """`cache_hits` counts decisions that were looked up and found, not convolutions run.
+
+    `problems_pending` is how many now wait for their full tuning.
+    """
 
     problems_tuned: int = 0
     cache_hits: int = 0
     trials: int = 0
     tuning_seconds: float = 0.0
+    problems_borrowed: int = 0
+    problems_pending: int = 0
 
 
 _lock = threading.Lock()
@@ -28,7 +33,9 @@ def stats() -> Stats:
     return _stats
 
 
-def count(tuned: int = 0, hits: int = 0, trials: int = 0, seconds: float = 0.0) -> None:
+def count(
+    tuned: int = 0, hits: int = 0, trials: int = 0, seconds: float = 0.0, borrowed: int = 0
+) -> None:
     global _stats
     with _lock:
         old = _stats
@@ -37,7 +44,15 @@ def count(tuned: int = 0, hits: int = 0, trials: int = 0, seconds: float = 0.0) 
             old.cache_hits + hits,
             old.trials + trials,
             old.tuning_seconds + seconds,
+            old.problems_borrowed + borrowed,
+            old.problems_pending,
         )
+
+
+def set_pending(problems: int) -> None:
+    global _stats
+    with _lock:
+        _stats = replace(_stats, problems_pending=problems)
 
 
 def enabled_settings() -> Settings | None:

@@ -30,9 +30,9 @@ def load(
     return None
 
 
-def save(kind: str, folder: Path, name: Path, encoded: object) -> None:
+def save(kind: str, folder: Path, name: Path, encoded: object, unless_there: bool = False) -> None:
     try:
-        with replacing(folder / name) as draft:
+        with replacing(folder / name, unless_there) as draft:
             draft.write_text(json.dumps(encoded) + "\n")
     except OSError as error:
         message = f"{kind}s last only for this process: cannot write to {folder}"

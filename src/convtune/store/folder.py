@@ -9,7 +9,7 @@ from pathlib import Path
 from convtune import notices
 from convtune.decision import Decision
 from convtune.problem import Problem
-from convtune.store import disk, machine, record
+from convtune.store import disk, machine, record, sizes
 from convtune.store.key import Key
 
 
@@ -28,8 +28,13 @@ class Store:
             "decision", self.folder, key.path, decode, lambda: self._warn_if_stale(key)
         )
 
-    def save(self, key: Key, decision: Decision) -> None:
-        disk.save("decision", self.folder, key.path, record.encode(key, decision))
+    def save(self, key: Key, decision: Decision, unless_there: bool = False) -> None:
+        disk.save("decision", self.folder, key.path, record.encode(key, decision), unless_there)
+        if not (key.is_inner or decision.is_a_guess):
+            sizes.note(self.cache_dir, key, decision.problem)
+
+    def other_sizes(self, key: Key, problem: Problem) -> list[Decision]:
+        return sizes.decisions(self.cache_dir, self.folder, key, problem)
 
     def _warn_if_stale(self, key: Key) -> None:
         """Says why a problem that was tuned on this device before is a miss now."""

@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeVar, get_args
 
-from convtune.decision import Decision, Failure, FailureKind, Trial
+from convtune.decision import Caveat, Decision, Failure, FailureKind, Trial
 from convtune.problem import Problem
 from convtune.settings import EFFORTS
 from convtune.store.key import Key
@@ -26,7 +26,7 @@ def encode(key: Key, decision: Decision) -> dict[str, Any]:
         "best": decision.trials.index(decision.best),
         "best_no_workspace": None if lean is None else decision.trials.index(lean),
         "trials": [_encode_trial(trial) for trial in decision.trials],
-    }
+    } | ({"caveat": decision.caveat} if decision.caveat else {})
 
 
 def decode(record: object, key: Key, problem: Problem) -> Decision:
@@ -40,7 +40,11 @@ def decode(record: object, key: Key, problem: Problem) -> Decision:
     best = _winner(trials, field(record, "best", int))
     lean_index = optional(record, "best_no_workspace", int)
     lean = None if lean_index is None else _winner(trials, lean_index)
-    return Decision(problem, best, lean, trials, effort, amount(record, "tuning_seconds", float))
+    caveat: Any = optional(record, "caveat", str)
+    if caveat not in (None, *get_args(Caveat)):
+        raise ValueError(f"{caveat!r:.40} is not a caveat")
+    seconds = amount(record, "tuning_seconds", float)
+    return Decision(problem, best, lean, trials, effort, seconds, caveat)
 
 
 def check_format(record: object, known: int) -> None:
@@ -74,7 +78,7 @@ def _encode_trial(trial: Trial) -> dict[str, Any]:
         "error": trial.error if trial.error is not None and math.isfinite(trial.error) else None,
         "inner": trial.inner,
         "failure": None if failure is None else {"kind": failure.kind, "message": str(failure)},
-    }
+    } | ({"spreads_nan": True} if trial.spreads_nan else {})
 
 
 def _decode_trial(record: object) -> Trial:
@@ -94,6 +98,7 @@ def _decode_trial(record: object) -> Trial:
         error=optional(record, "error", float),
         failure=failure,
         inner=optional(record, "inner", str),
+        spreads_nan=isinstance(record, dict) and record.get("spreads_nan") is True,
     )
 
 

@@ -7,10 +7,12 @@ from collections.abc import Callable
 import torch
 
 from convtune.backends.base import Extras, Operands
-from convtune.decision import Failure
+from convtune.decision import Failure, Violation
 from convtune.layouts import MAX_ALIGNMENT, dense_strides, from_vectors, memory_of
 from convtune.problem import Problem, Shape
 from convtune.tuning.drawing import draw
+from convtune.tuning.probes import as_nan
+from convtune.tuning.redzones import Redzones
 from convtune.tuning.reference import sample_result, with_epilogue
 
 _COMPARED_AT_ONCE = 1 << 26
@@ -38,23 +40,38 @@ class Case:
         self.tolerance = tolerance(problem)
         self._seed = 2 * random.SystemRandom().getrandbits(62) if seed is None else seed
         (a_shape, b_shape, out_shape), epilogue = problem.shapes, problem.epilogue
+        self._redzones = Redzones(problem.device)
 
-        def by_channel(dtype: torch.dtype) -> torch.Tensor:
-            return torch.empty(problem.bias_size, dtype=dtype, device=problem.device)
+        def allocate(
+            name: str,
+            shape: Shape,
+            dtype: torch.dtype = problem.dtype,
+            alignment: int = MAX_ALIGNMENT,
+            is_input: bool = True,
+        ) -> torch.Tensor:
+            size, offset = math.prod(shape) * dtype.itemsize, alignment % MAX_ALIGNMENT
+            memory = self._redzones.allocate(name, size, is_input, offset).view(dtype)
+            return memory.as_strided(shape, dense_strides(shape, problem.layout))
 
-        kinds = (epilogue.scale, epilogue.side_scale)
+        channels, is_given = (problem.bias_size,), problem.direction != "backward_filter"
+        kinds = {"the scales": epilogue.scale, "the side scales": epilogue.side_scale}
         self.operands = Operands(
-            _allocate(problem, a_shape, problem.alignment[0]),
-            _allocate(problem, b_shape, problem.alignment[1]),
-            problem.empty(out_shape),
-            by_channel(problem.bias_dtype) if problem.bias else None,
+            allocate("a", a_shape, alignment=problem.alignment[0]),
+            allocate("b", b_shape, alignment=problem.alignment[1]),
+            allocate("out", out_shape, is_input=False),
+            allocate("the bias", channels, problem.bias_dtype, is_input=is_given)
+            if problem.bias
+            else None,
             Extras(
-                problem.empty(out_shape) if epilogue.has_side_input else None,
-                *(by_channel(torch.float32) if kind == "channel" else 1.0 for kind in kinds),
+                allocate("the side input", out_shape) if epilogue.has_side_input else None,
+                *(
+                    allocate(name, channels, torch.float32) if kind == "channel" else 1.0
+                    for name, kind in kinds.items()
+                ),
             ),
         )
         a, b, _, bias, extras = self.operands
-        given = (a, b, None if problem.direction == "backward_filter" else bias, *extras)
+        given = (a, b, bias if is_given else None, *extras)
         self._inputs = [each for each in given if isinstance(each, torch.Tensor)]
         self._expects_nan = False
         self._start()
@@ -106,15 +123,16 @@ class Case:
         if self._bias_gradient is not None and done.bias is not None:
             sums = self._bias_gradient
             sampled = sampled.maximum(_worst(done.bias, sums, _scale(sums)))
-        changed = self._inputs_changed()
-        figures = torch.stack([sampled, self._worst_overall(out).double(), changed.double()])
-        error, overall, inputs_changed = figures.tolist()  # The one synchronisation.
+        figures = torch.stack([sampled, self._worst_overall(out).double(), self._is_harmed()])
+        error, overall, is_harmed = figures.tolist()  # The one synchronisation.
 
-        if inputs_changed:
-            self._draw_inputs()
-            return error, _wrong("it changed its inputs")
+        if is_harmed:
+            return error, self.repair()
         if math.isnan(error) or not math.isfinite(overall):
-            return math.inf, _wrong("NaN or infinity in the output, or a part left unwritten")
+            return math.inf, Violation(
+                "wrong result: NaN or infinity in the output: it read poisoned memory, or a part "
+                "was left unwritten"
+            )
         if error > self.tolerance:
             return error, _wrong(f"error {error:.2g} exceeds the tolerance {self.tolerance:.2g}")
         if overall > (allowed := self.tolerance + min(2 * self._passed_error, self.tolerance)):
@@ -129,28 +147,26 @@ class Case:
         """A maximum can turn NaN into its bound, and so hide a model's divergence."""
         if self.problem.dtype == torch.int8 or "relu" not in self.problem.epilogue.activation:
             return None
-        first_filter = self.operands.b[0]
-        kept = first_filter.clone()
-        first_filter.fill_(math.nan)
-        try:
+        with as_nan(self.operands.b[0]):
             has_nan = bool(run(self.operands).out[:, 0].isnan().any())
-        finally:
-            first_filter.copy_(kept)
         # If every window lies in the padding, there need be none.
         self._expects_nan |= has_nan
         return _wrong("its activation drops NaN") if self._expects_nan and not has_nan else None
 
-    def restore_inputs(self) -> None:
-        """After a candidate raised, and may have left anything behind."""
-        if self._inputs_changed():
-            self._draw_inputs()
+    def repair(self) -> Violation | None:
+        """Undoes what a candidate did outside of its results. Raises if the device is lost."""
+        if not self._is_harmed():
+            return None
+        place = self._redzones.repair()
+        self._draw_inputs()
+        return wrote(place) if place else Violation("wrong result: it changed its inputs")
 
     def _draw_inputs(self) -> None:
         extras = draw(self.problem, self.operands, self._seed)
         self.operands = self.operands._replace(extras=extras)
 
-    def _inputs_changed(self) -> torch.Tensor:
-        return (self._input_checksum() != self._checksum).any()
+    def _is_harmed(self) -> torch.Tensor:
+        return (self._input_checksum() != self._checksum).any() | self._redzones.are_damaged()
 
     def _input_checksum(self) -> torch.Tensor:
         """A sum notices any one element. It misses a flip or a negation, which a few show."""
@@ -172,6 +188,10 @@ class Case:
         chunks = (memory_of(tensor).split(_COMPARED_AT_ONCE) for tensor in (out, self._passed))
         worst = [_worst(got, wanted, self._scale) for got, wanted in zip(*chunks, strict=True)]
         return torch.stack(worst).max()
+
+
+def wrote(place: str) -> Violation:
+    return Violation(f"wrong result: it wrote {place}")
 
 
 def _wrong(message: str) -> Failure:
@@ -196,11 +216,3 @@ def _channel_sums(gradient: torch.Tensor) -> torch.Tensor:
     images = max(_COMPARED_AT_ONCE // 4 // gradient[0].numel(), 1)
     axes = [0, *range(2, gradient.dim())]
     return torch.stack([part.double().sum(axes) for part in gradient.split(images)]).sum(0)
-
-
-def _allocate(problem: Problem, shape: Shape, alignment: int) -> torch.Tensor:
-    offset = alignment % MAX_ALIGNMENT // problem.dtype.itemsize
-    if (size := math.prod(shape) * problem.dtype.itemsize) >= 2**62:
-        raise MemoryError(f"a tensor of shape {shape} needs {size} bytes")
-    memory = problem.empty([math.prod(shape) + offset])
-    return memory.as_strided(shape, dense_strides(shape, problem.layout), offset)

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 import torch
 
 from convtune.backends.base import Algorithm, Declined, Limits, not_meant_for
-from convtune.decision import Config, Decision, Failure, Trial
+from convtune.decision import Caveat, Config, Decision, Failure, Trial
 from convtune.errors import NoAlgorithmWorked
 from convtune.hardware import hardware_of
 from convtune.problem import Problem
 from convtune.threads import parallel_map
+from convtune.tuning import watch
 from convtune.tuning.case import Case
 from convtune.tuning.timing import timer_for
 from convtune.tuning.trial import Candidate, Rig, failure_from, prepare
@@ -24,6 +25,8 @@ _NOTICEABLE_SECONDS = 0.01
 _SLOWEST_ENGINE = 500  # Times the best cost.
 _MOST_FINALISTS = 5
 _LONG_RUN_SECONDS = 0.02  # A run this long varies little.
+_SECOND_LOOK = 0.2  # Seconds. A longer run is not worth repeating.
+FINAL_ATTEMPTS = {"cuda": 3, "cpu": 1}  # A CPU's times scatter at the best of times.
 _WORTH_REFINING = 1.25
 _ALWAYS_TRIED = 12  # Of each list, whatever the time: PyTorch's own tuner tries 10.
 
@@ -65,14 +68,37 @@ def search(
 ) -> Decision:
     """Raises NoAlgorithmWorked if no candidate passes."""
     started = time.perf_counter()
-    trials = run_trials(problem, algorithms, limits, witness)
+    with _searching(problem, algorithms, limits, witness) as searching:
+        trials = searching.run(algorithms)
+    caveat: Caveat | None = "disturbed" if searching.was_disturbed else None
+    return _decision(problem, trials, limits, started, caveat)
+
+
+def glance(
+    problem: Problem, guesses: Sequence[Candidate], limits: Limits, witness: Algorithm
+) -> Decision:
+    """The best of a few prepared candidates, checked in full but timed only briefly."""
+    started = time.perf_counter()
+    with _searching(problem, [witness], limits, witness) as searching:
+        trials = searching.glance(witness, guesses)
+    return _decision(problem, trials, limits, started, "glanced")
+
+
+def _decision(
+    problem: Problem,
+    trials: tuple[Trial, ...],
+    limits: Limits,
+    started: float,
+    caveat: Caveat | None,
+) -> Decision:
     if (best := best_of(trials)) is None:
         reasons = "".join(f"\n  {trial.label}: {trial.failure}" for trial in trials)
         error = NoAlgorithmWorked(f"No algorithm worked for {problem}:{reasons}")
         error.trials = trials
         raise error
     lean = best_of([trial for trial in trials if not trial.workspace_bytes])
-    return Decision(problem, best, lean, trials, limits.effort, time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    return Decision(problem, best, lean, trials, limits.effort, seconds, caveat)
 
 
 def best_of(trials: Sequence[Trial]) -> Trial | None:
@@ -89,13 +115,47 @@ def run_trials(
     limits: Limits,
     witness: Algorithm | None = None,
 ) -> tuple[Trial, ...]:
-    """A `witness` does not compete: it only supplies the whole output to compare others with."""
+    with _searching(problem, algorithms, limits, witness) as searching:
+        return searching.run(algorithms)
+
+
+@contextlib.contextmanager
+def _searching(
+    problem: Problem, algorithms: Sequence[Algorithm], limits: Limits, witness: Algorithm | None
+) -> Iterator["_Search"]:
+    """The `witness`, by default the first algorithm, supplies the output to compare others with.
+
+    It does so even if it does not compete, or if the limits rule it out.
+    """
     hardware_of(problem.device)  # Raises for a device that does not exist.
     with trial_mode(problem):
         rig = Rig(Case(problem), timer_for(problem.device), limits)
-        if witness is not None and witness not in algorithms:
-            rig.check(prepare(witness, problem, {}, Limits(workspace_bytes=1 << 62)))
-        return _Search(rig).run(algorithms)
+        for first in [witness] if witness else algorithms[:1]:
+            if first not in algorithms or isinstance(configs_of(first, problem, limits), Failure):
+                rig.check(watched_prepare(first, problem, {}, Limits(workspace_bytes=1 << 62)))
+        yield _Search(rig)
+
+
+def watched_prepare(
+    algorithm: Algorithm, problem: Problem, config: Config, limits: Limits
+) -> Candidate:
+    if objection := watch.current().objection(problem, algorithm.name, config):
+        return Candidate(Trial(algorithm.name, config, failure=objection))
+    with watch.current().running(problem, algorithm.name, config):
+        return prepare(algorithm, problem, config, limits)
+
+
+def reason_to_skip(
+    algorithm: Algorithm, problem: Problem, limits: Limits, best: float
+) -> str | None:
+    if algorithm.compiles and limits.effort == "quick":
+        return "nothing is compiled at quick effort"
+    budget, floor = BUDGETS[limits.effort], hardware_of(problem.device).floor(problem)
+    if (algorithm.compiles or algorithm.nests) and best < budget.compile_above_floor * floor:
+        return f"the best time, {best * 1e6:.1f} us, is too near the floor"
+    if (least := algorithm.fastest_possible(problem)) > budget.skip_margin * best:
+        return f"it needs {least * 1e6:.1f} us or more, against {best * 1e6:.1f} us"
+    return None
 
 
 def configs_of(
@@ -114,25 +174,35 @@ class _Search:
         self._problem = rig.case.problem
         self._limits = rig.limits
         self._budget = BUDGETS[rig.limits.effort]
-        self._floor = hardware_of(self._problem.device).floor(self._problem)
         self._candidates: list[Candidate] = []
         self._untried: list[tuple[Algorithm, Config]] = []
+        self._probed: set[int] = set()
+        self.was_disturbed = False
 
     def run(self, algorithms: Sequence[Algorithm]) -> tuple[Trial, ...]:
         for algorithm in algorithms:
-            try:
-                self._try_algorithm(algorithm)
-                self._refine(algorithm, time.perf_counter() + self._budget.refine_seconds)
-            except Exception as error:  # In its estimate or its variations.
-                self._rig.case.restore_inputs()  # Raises if the device itself is lost.
-                self._candidates.append(
-                    Candidate(Trial(algorithm.name, failure=failure_from(error)))
-                )
+            with watch.current().running(self._problem, algorithm.name, None):
+                self._give_turn(algorithm)
         self._find_one_without_workspace()
-        self._give_second_look()
-        self._run_finals()
+        self._give_second_look(self._candidates[:1])
+        self._run_finals_until_steady()
         self._check_on_other_data(algorithms)
+        self._probe_winners()
         return tuple(candidate.trial for candidate in self._candidates)
+
+    def glance(self, default: Algorithm, guesses: Sequence[Candidate]) -> tuple[Trial, ...]:
+        for candidate in [watched_prepare(default, self._problem, {}, self._limits), *guesses]:
+            self._examine(candidate)
+        self._probe_winners()
+        return tuple(candidate.trial for candidate in self._candidates)
+
+    def _give_turn(self, algorithm: Algorithm) -> None:
+        try:
+            self._try_algorithm(algorithm)
+            self._refine(algorithm, time.perf_counter() + self._budget.refine_seconds)
+        except Exception as error:  # In its estimate or its variations.
+            self._rig.case.repair()  # Raises if the device itself is lost.
+            self._candidates.append(Candidate(Trial(algorithm.name, failure=failure_from(error))))
 
     def _ranked(self, lean: bool = False) -> list[Candidate]:
         passed = [c for c in self._candidates if c.trial.ok]
@@ -143,10 +213,11 @@ class _Search:
         return min((candidate.trial.cost for candidate in self._candidates), default=math.inf)
 
     def _try_algorithm(self, algorithm: Algorithm) -> None:
-        configs = configs_of(algorithm, self._problem, self._limits)
+        objection = watch.current().objection(self._problem, algorithm.name, None)
+        configs = objection or configs_of(algorithm, self._problem, self._limits)
         if isinstance(configs, Failure):
             self._candidates.append(Candidate(Trial(algorithm.name, failure=configs)))
-        elif reason := self._reason_to_skip(algorithm):
+        elif reason := reason_to_skip(algorithm, self._problem, self._limits, self._best_cost()):
             skipped = Failure(f"not tried: {reason}", "skipped")
             self._candidates.append(Candidate(Trial(algorithm.name, failure=skipped)))
             if not (algorithm.compiles or algorithm.nests):
@@ -155,22 +226,11 @@ class _Search:
             deadline = time.perf_counter() + self._budget.list_seconds
             self._try_configs(algorithm, configs, deadline, _ALWAYS_TRIED)
 
-    def _reason_to_skip(self, algorithm: Algorithm) -> str | None:
-        if algorithm.compiles and self._limits.effort == "quick":
-            return "nothing is compiled at quick effort"
-        best = self._best_cost()
-        is_costly = algorithm.compiles or algorithm.nests
-        if is_costly and best < self._budget.compile_above_floor * self._floor:
-            return f"the best time, {best * 1e6:.1f} us, is too near the floor"
-        if (least := algorithm.fastest_possible(self._problem)) > self._budget.skip_margin * best:
-            return f"it needs {least * 1e6:.1f} us or more, against {best * 1e6:.1f} us"
-        return None
-
     def _try_configs(
         self, algorithm: Algorithm, configs: Sequence[Config], deadline: float, at_least: int = 0
     ) -> None:
         def prepared(config: Config) -> Candidate:
-            return prepare(algorithm, self._problem, config, self._limits)
+            return watched_prepare(algorithm, self._problem, config, self._limits)
 
         if algorithm.compiles:
             # All are compiled before any is timed: busy cores would delay the launches.
@@ -215,18 +275,18 @@ class _Search:
         for algorithm, config in self._untried:
             if self._ranked(lean=True):
                 return
-            candidate = prepare(algorithm, self._problem, config, self._limits)
+            candidate = watched_prepare(algorithm, self._problem, config, self._limits)
             if candidate.plan is not None and candidate.plan.workspace_bytes == 0:
                 self._examine(candidate)
 
-    def _give_second_look(self) -> None:
-        """One disturbed sample must not leave the first algorithm, the default, looking beaten."""
-        first = self._candidates[0] if self._candidates else None
-        if first and first.trial.ok and first.trial.cost < _LONG_RUN_SECONDS * 10:
-            earlier, first.samples = first.samples, []
-            self._rig.sample(first, self._rig.repeats(self._best_cost(), brief=True))
-            if first.trial.ok:
-                first.update(seconds=min(earlier + first.samples))
+    def _give_second_look(self, candidates: Sequence[Candidate]) -> None:
+        """One disturbed sample must not leave a candidate, such as the default, looking beaten."""
+        for candidate in candidates:
+            if candidate.trial.ok and (earlier := candidate.trial.seconds or 0) < _SECOND_LOOK:
+                candidate.samples.clear()
+                self._rig.sample(candidate, self._rig.repeats(self._best_cost(), brief=True))
+                if candidate.trial.ok:
+                    candidate.update(seconds=min(earlier, *candidate.samples))
 
     def _check_on_other_data(self, algorithms: Sequence[Algorithm]) -> None:
         """A user's function may have kept something from one call to the next.
@@ -239,20 +299,43 @@ class _Search:
             self._rig.case.redraw()
             for candidate in theirs:
                 self._rig.check(candidate)
+                self._probed.add(id(candidate))
+                self._rig.probe(candidate)
 
-    def _run_finals(self) -> None:
+    def _probe_winners(self) -> None:
+        """Until the best, and the best without workspace, have both passed."""
+        while fresh := [c for c in self._winners() if id(c) not in self._probed]:
+            self._probed.add(id(fresh[0]))
+            self._rig.probe(fresh[0], trust_its_mark=not self._limits.contain_nan)
+
+    def _winners(self) -> list[Candidate]:
+        fields = ([c.trial for c in self._ranked(lean)] for lean in (False, True))
+        return [c for best in map(best_of, fields) for c in self._candidates if c.trial is best]
+
+    def _run_finals_until_steady(self) -> None:
+        """If the finalists' times scatter, then so did the brief looks that chose them."""
+        attempts = FINAL_ATTEMPTS[self._problem.device.type]
+        for attempt in range(attempts):
+            if attempt:
+                self._give_second_look(self._ranked())
+            if all(candidate.is_steady for candidate in self._run_finals()):
+                return
+        self.was_disturbed = attempts > 1
+
+    def _run_finals(self) -> list[Candidate]:
         """Takes turns, so that a drifting clock or a busy neighbour hits every finalist alike.
 
         It goes on until the leader is a finalist, as a brief look can be too kind or too harsh.
         """
-        timed: set[int] = set()
+        timed: dict[int, Candidate] = {}
         while (ranked := self._ranked()) and id(ranked[0]) not in timed:
             best = ranked[0].trial.cost
             finalists = [c for c in ranked[:_MOST_FINALISTS] if c.trial.cost <= _FINALIST * best]
-            timed.update(map(id, finalists))
+            timed |= {id(candidate): candidate for candidate in finalists}
             for candidate in finalists:
                 candidate.samples.clear()
             is_long = best > _LONG_RUN_SECONDS
             for _ in range(min(len(finalists), 2) if is_long else self._budget.final_rounds):
                 for candidate in finalists:
                     self._rig.sample(candidate, self._rig.repeats(best))
+        return list(timed.values())

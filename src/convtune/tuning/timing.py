@@ -10,10 +10,11 @@ T = TypeVar("T")
 
 
 class Sample(NamedTuple):
-    """Seconds per run."""
+    """Seconds per run. With `was_held_up`, other work had the device for a part of the sample."""
 
     device: float
     host: float
+    was_held_up: bool = False
 
 
 class Timer(Protocol):
@@ -55,11 +56,13 @@ class GpuTimer:
     _CYCLES_A_SECOND = 2e9
     _LEAST_WAIT_SECONDS = 50e-6
     _ATTEMPTS = 3
+    _LONGEST_OWN_DELAY = 500e-6  # Another process gets the GPU for a millisecond or two at a time.
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device)
-        self._start = torch.cuda.Event(enable_timing=True)
-        self._end = torch.cuda.Event(enable_timing=True)
+        self._begun, self._start, self._end = (
+            torch.cuda.Event(enable_timing=True) for _ in range(3)
+        )
 
     def first_run(self, run: Callable[[], T]) -> tuple[T, float]:
         started = time.perf_counter()
@@ -72,6 +75,8 @@ class GpuTimer:
     def sample(self, run: Callable[[], object], repeats: int, host_guess: float) -> Sample:
         host = host_guess * repeats
         for _ in range(self._ATTEMPTS):
+            begun = time.perf_counter()
+            self._begun.record(self._stream)
             torch.cuda._sleep(int((1.5 * host + self._LEAST_WAIT_SECONDS) * self._CYCLES_A_SECOND))
             self._start.record(self._stream)
             started = time.perf_counter()
@@ -81,10 +86,11 @@ class GpuTimer:
             self._end.record(self._stream)
             queued_in_time = not self._start.query()
             device = self._elapsed()
+            delay = time.perf_counter() - begun - self._begun.elapsed_time(self._end) / 1e3
             # A run that far outlasts its own launch keeps the queue full by itself.
             if queued_in_time or device > 20 * host:
                 break
-        return Sample(device / repeats, host / repeats)
+        return Sample(device / repeats, host / repeats, delay > self._LONGEST_OWN_DELAY)
 
     def _elapsed(self) -> float:
         self._end.synchronize()

@@ -1,18 +1,25 @@
 """One candidate's way from configuration to Trial: prepare, run, check, time."""
 
+import contextlib
 import dataclasses
+import functools
 import math
+import re
 import statistics
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, not_meant_for
-from convtune.decision import Config, Failure, Trial
+from convtune.backends.program_plan import ProgramPlan
+from convtune.decision import Config, Failure, Trial, Violation
 from convtune.errors import Unsupported, summary
 from convtune.problem import Problem
-from convtune.tuning.case import Case
+from convtune.tuning import probes, watch
+from convtune.tuning.case import Case, wrote
+from convtune.tuning.redzones import POISON, Redzones
 from convtune.tuning.timing import Sample, Timer
 
 _CLEAR_LOSER = 3  # Times the best cost so far.
@@ -21,6 +28,13 @@ _FIRST_HOST_GUESS = 60e-6
 _USUAL_LAUNCH_SECONDS = 25e-6  # About what PyTorch's own call takes.
 # In a trial the host's caches are cold, and an ordinary cuDNN launch was seen to take up to 85 us.
 _SLOW_LAUNCH_SECONDS = 90e-6
+_MOST_RETAKES = 4
+_SAME_TIME = 1.05
+_STEADY = 1.15  # The most that a median may be of the fastest sample.
+_LONGEST_UNBROKEN = 1e-3  # A longer sample on a shared GPU always holds some of the other's work.
+_LONGEST_HOLD_UP = 0.02
+# As PyTorch's CPU allocator, the CUDA driver and runtime, cuDNN, cuBLAS and cuFFT say it.
+_NO_MEMORY = re.compile("can't allocate|OUT_OF_MEMORY|error: out of memory|ALLOC(ATION)?_FAILED")
 
 
 @dataclass
@@ -31,6 +45,14 @@ class Candidate:
     plan: Plan | None = None
     samples: list[float] = field(default_factory=list)
     host_seconds: float = _FIRST_HOST_GUESS
+    was_held_up: bool = False  # In its last sample.
+
+    @property
+    def is_steady(self) -> bool:
+        if self.plan is None or not self.samples:
+            return True
+        is_close = statistics.median(self.samples) <= _STEADY * min(self.samples)
+        return is_close and not self.was_held_up
 
     def update(self, **changes: Any) -> None:
         self.trial = dataclasses.replace(self.trial, **changes)
@@ -47,8 +69,8 @@ def failure_from(error: Exception) -> Failure:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate" in str(error)
+    is_plain = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_plain or _NO_MEMORY.search(str(error)) is not None
 
 
 def prepare(algorithm: Algorithm, problem: Problem, config: Config, limits: Limits) -> Candidate:
@@ -82,26 +104,22 @@ def _set_workspace(candidate: Candidate, size: int, limits: Limits) -> None:
         candidate.fail(Failure(message, "workspace"))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rig:
     """Tries prepared candidates on one case."""
 
     case: Case
     timer: Timer
     limits: Limits
+    is_contended: bool = False  # Whether other work has been seen on the device.
 
     def examine(self, candidate: Candidate, best_cost: float) -> None:
         """Checks the candidate and takes a short look at its time. A clear loser runs only once."""
-        if (plan := candidate.plan) is None:
-            return
-        try:
-            at_least = self._check(candidate, plan)
-        except Exception as error:
-            self._record(candidate, error)
-            return
+        at_least = self.check(candidate)
         if candidate.plan is None:
             return
-        if at_least > max(_CLEAR_LOSER * best_cost, self.timer.sample_seconds):
+        too_slow = _LONGEST_HOLD_UP if self.is_contended else self.timer.sample_seconds
+        if at_least > max(_CLEAR_LOSER * best_cost, too_slow):
             candidate.update(seconds=at_least)
             return
         if math.isinf(best_cost):
@@ -115,47 +133,102 @@ class Rig:
         runs = min(self.timer.sample_seconds / max(seconds, 1e-9), _MOST_REPEATS)
         return max(round(runs / (4 if brief else 1)), 1)
 
-    def check(self, candidate: Candidate) -> None:
+    def check(self, candidate: Candidate) -> float:
+        """Returns a time that the candidate will not beat."""
         if (plan := candidate.plan) is not None:
-            try:
-                self._check(candidate, plan)
-            except Exception as error:
-                self._record(candidate, error)
+            with self._guarding(candidate):
+                return self._check(candidate, plan)
+        return math.inf
+
+    def probe(self, candidate: Candidate, trust_its_mark: bool = False) -> None:
+        """The checks that take further runs, and so are kept for those that may be served."""
+        if (plan := candidate.plan) is None:
+            return
+        problem, operands = self.case.problem, self.case.operands
+        with self._guarding(candidate):
+            if probes.leaks_between_samples(problem, operands, plan.run):
+                candidate.fail(Violation("wrong result: a NaN in one sample reaches another"))
+            elif self.limits.deterministic and probes.varies(operands, plan.run):
+                candidate.fail(Failure("is not deterministic: its runs differ", "declined"))
+            elif not trust_its_mark and probes.spreads_nan(problem, operands, plan.run):
+                _mark_as_spreading(candidate, self.limits)
+            if violation := self.case.repair():
+                candidate.fail(violation)
 
     def sample(self, candidate: Candidate, repeats: int) -> None:
         """Takes one more sample. The trial's time is the median of all."""
         if (plan := candidate.plan) is None:
             return
-        try:
-            operands = self.case.operands
-            sample = self.timer.sample(lambda: plan.run(operands), repeats, candidate.host_seconds)
-        except Exception as error:
-            self._record(candidate, error)
-            return
-        candidate.samples.append(sample.device)
-        candidate.host_seconds = sample.host
-        candidate.update(
-            seconds=statistics.median(candidate.samples),
-            host_seconds=_host_charge(plan, sample),
-        )
+        with self._guarding(candidate):
+            sample = self._undisturbed_sample(plan, repeats, candidate.host_seconds)
+            candidate.samples.append(sample.device)
+            candidate.host_seconds = sample.host
+            candidate.was_held_up = sample.was_held_up
+            candidate.update(
+                seconds=statistics.median(candidate.samples),
+                host_seconds=_host_charge(plan, sample),
+            )
+            # Unlike a list of C calls, Python need not do what it did in its check.
+            if plan.needs_python and (violation := self.case.repair()):
+                candidate.fail(violation)
+
+    def _undisturbed_sample(self, plan: Plan, repeats: int, host_guess: float) -> Sample:
+        """Beside other work, a short sample counts once a second one confirms it."""
+        operands, taken = self.case.operands, []
+        for _ in range(_MOST_RETAKES):
+            taken.append(self.timer.sample(lambda: plan.run(operands), repeats, host_guess))
+            self.is_contended |= taken[-1].was_held_up
+            fastest, *others = sorted(taken)
+            if not self.is_contended or fastest.device * repeats > _LONGEST_UNBROKEN:
+                break
+            if others and others[0].device <= _SAME_TIME * fastest.device:
+                return fastest._replace(was_held_up=False)
+        return fastest
+
+    def _guarded_run(self, plan: Plan) -> tuple[float, float, Failure | None]:
+        """A time that the plan will not beat, its error, and its failure."""
+        self.case.poison_results()
+        run, redzones = _with_guarded_workspace(plan)
+        done, at_least = self.timer.first_run(lambda: run(self.case.operands))
+        error, failure = self.case.check(done)
+        if redzones is not None and redzones.are_damaged():
+            failure = wrote(redzones.repair() or "outside its workspace")
+        return at_least, error, failure
 
     def _check(self, candidate: Candidate, plan: Plan) -> float:
-        self.case.poison_results()
-        done, at_least = self.timer.first_run(lambda: plan.run(self.case.operands))
-        error, failure = self.case.check(done)
+        at_least, error, failure = self._guarded_run(plan)
         candidate.update(error=error)
         if failure := failure or self.case.loses_nan(plan.run):
             candidate.fail(failure)
         elif plan.workspace_bytes is None and self.case.problem.device.type == "cuda":
-            del done
             _set_workspace(candidate, _measure_workspace(plan, self.case.operands), self.limits)
         if candidate.plan is not None and (reason := plan.capture_failure(self.case.operands)):
             candidate.fail(Failure(f"cannot be captured in a CUDA graph: {reason}", "error"))
         return at_least
 
-    def _record(self, candidate: Candidate, error: Exception) -> None:
-        candidate.fail(failure_from(error))
-        self.case.restore_inputs()  # Raises if the device itself is lost, and so ends the search.
+    @contextlib.contextmanager
+    def _guarding(self, candidate: Candidate) -> Iterator[None]:
+        problem, watching = self.case.problem, watch.current()
+        with watching.running(problem, candidate.trial.algorithm, candidate.trial.config):
+            try:
+                yield
+            except Exception as error:
+                candidate.fail(failure_from(error))
+            else:
+                if isinstance(candidate.trial.failure, Violation):
+                    watching.caught(problem, candidate.trial)
+                return
+            # Outside the handler, whose traceback keeps the failed run's memory alive.
+            self.case.repair()  # Raises if the device itself is lost, and so ends the search.
+
+
+def _with_guarded_workspace(plan: Plan) -> tuple[probes.Run, Redzones | None]:
+    """Other plans take their temporaries from PyTorch, as they go."""
+    if not isinstance(plan, ProgramPlan) or not plan.workspace_bytes:
+        return plan.run, None
+    redzones = Redzones(plan.problem.device)
+    workspace = redzones.allocate("its workspace", plan.workspace_bytes, is_input=False)
+    return functools.partial(plan.run_in, workspace.fill_(POISON)), redzones
 
 
 def _host_charge(plan: Plan, sample: Sample) -> float:

@@ -35,11 +35,11 @@ class AligningPlan(ProgramPlan):
         guards = [_guard(slot) for slot, used in by_channel.items() if used]
         super().__init__(problem, [*guards, *calls], workspace_bytes, fuses_bias=True, owns=owns)
 
-    def run(self, operands: Operands) -> Operands:
+    def run_in(self, workspace: torch.Tensor | None, operands: Operands) -> Operands:
         a, b, out, bias, (side, *factors) = operands
         scales = [_aligned(each) if isinstance(each, torch.Tensor) else each for each in factors]
         bias = None if bias is None else _aligned(bias)
-        super().run(Operands(a, b, out, bias, Extras(side, scales[0], scales[1])))
+        super().run_in(workspace, Operands(a, b, out, bias, Extras(side, scales[0], scales[1])))
         return operands
 
 

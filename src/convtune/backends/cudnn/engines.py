@@ -203,7 +203,7 @@ def _graph(problem: Problem, adds_bias: bool = False) -> Graph:
     return _cached_graph(problem, adds_bias)
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=256)
 def _cached_graph(problem: Problem, adds_bias: bool) -> Graph:
     return Graph(problem.with_rank(2), adds_bias)
 

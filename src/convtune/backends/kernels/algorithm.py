@@ -60,7 +60,7 @@ class KernelAlgorithm(Algorithm):
         if declined := spreading_objection(self.spreads_nan(problem), limits):
             return declined
         offered: list[Config] = []
-        for design in self.ranked(problem, hardware)[: _OFFERED[limits.effort]]:
+        for design in _leaders(self._design(problem), problem, hardware)[: _OFFERED[limits.effort]]:
             if design.schedule().workspace_bytes > limits.workspace_bytes and 0 in design.depths:
                 offered.append({**design.config, "depth": 0})
             else:
@@ -74,7 +74,8 @@ class KernelAlgorithm(Algorithm):
         return _ranked(self._design(problem), problem, hardware)
 
     def fastest_possible(self, problem: Problem) -> float:
-        return self.optimism * self.ranked(problem, hardware_of(problem.device))[0].estimate()
+        best = _leaders(self._design(problem), problem, hardware_of(problem.device))[0]
+        return self.optimism * best.estimate()
 
     def refine(
         self, problem: Problem, ranked: Sequence[Config], limits: Limits
@@ -151,6 +152,12 @@ def _too_large(problem: Problem) -> Declined | None:
 def _space(kind: type[Design], problem: Problem) -> list[Config]:
     configs = kind.space(problem, Geometry.of(problem))
     return list({tuple(config.items()): config for config in configs}.values())
+
+
+@functools.lru_cache(maxsize=1024)
+def _leaders(kind: type[Design], problem: Problem, hardware: Hardware) -> list[Design]:
+    """Kept from compiling a whole model's kernels ahead until its tuning."""
+    return _ranked(kind, problem, hardware)[: max(_OFFERED.values())]
 
 
 @functools.lru_cache(maxsize=16)

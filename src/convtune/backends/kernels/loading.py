@@ -1,8 +1,13 @@
 """From a Launch to a call: compiled at most once, kept on disk, and loaded once for each device."""
 
+import contextlib
 import hashlib
+import os
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -19,9 +24,40 @@ _functions: dict[tuple[str, torch.device], int] = {}
 _locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
+@dataclass
+class Shortage:
+    """The sources that would have had to be compiled. Plans made meanwhile lack their calls."""
+
+    loads: bool
+    sources: list[str] = field(default_factory=list)
+
+
+_shortage = ContextVar[Shortage | None]("shortage", default=None)
+
+
+@contextlib.contextmanager
+def without_compiling(loads: bool) -> Iterator[Shortage]:
+    """Unless it `loads`, even the kernels that are there stay off the device."""
+    token = _shortage.set(shortage := Shortage(loads))
+    try:
+        yield shortage
+    finally:
+        _shortage.reset(token)
+
+
+def compile_into(folder: Path, source: str, capability: tuple[int, int]) -> None:
+    with _locks[_name(source, capability)]:
+        binary(source, capability, folder)
+
+
 def calls(launch: Launch, device: torch.device, folder: Path | None) -> list[Call]:
     hardware, source = hardware_of(device), launch.source()
     name = _name(source, hardware.capability)
+    if (shortage := _shortage.get()) is not None and (name, device) not in _functions:
+        if is_missing := not (folder and os.access(folder / f"{name}.bin", os.R_OK)):
+            shortage.sources.append(source)
+        if is_missing or not shortage.loads:
+            return []
     with _locks[name]:  # Configurations that share a kernel wait for one compiler.
         if (name, device) not in _functions:
             image = binary(source, hardware.capability, folder)

@@ -11,10 +11,11 @@ from convtune import torch_flags
 from convtune.backends.base import Extras, Operands
 from convtune.integrations.torch import fused_call, plans
 from convtune.integrations.torch.fused_call import FusedCall
-from convtune.integrations.torch.routes import describe, encoded_job
+from convtune.integrations.torch.routes import MOST_ROUTES, describe, encoded_job, for_launcher
 from convtune.launch import native
 from convtune.layouts import MAX_ALIGNMENT, Layout, alignment_of, dense_strides, in_layout, is_dense
 from convtune.problem import Shape
+from convtune.recent import Recent
 from convtune.runtime import serving, state
 from convtune.settings import Settings
 
@@ -53,10 +54,10 @@ class FusedRoute:
             return None
         words = [word for strides in self.copies for word in (len(strides), *strides)]
         words += encoded_job(self.served, 0, 1, self.shape, self.strides)
-        return torch.tensor(words, dtype=torch.int64, device="cpu")
+        return for_launcher(words, [self.served])
 
 
-_routes: dict[tuple[object, ...], FusedRoute] = {}
+_routes = Recent[tuple[object, ...], FusedRoute](MOST_ROUTES)
 state.on_change(_routes.clear)
 
 
@@ -82,7 +83,7 @@ def _answer(call: FusedCall) -> tuple[torch.Tensor, FusedRoute | None]:
         settings,
         torch_flags.snapshot(),
     )
-    if (route := _routes.get(signature)) is not None:
+    if (route := _routes.get(signature)) is not None and route.served.is_current:
         return route.run(call), route
 
     fused_call.check(call)
@@ -97,7 +98,7 @@ def _answer(call: FusedCall) -> tuple[torch.Tensor, FusedRoute | None]:
     route, lasts = _route(call, settings)
     # Another thread may have changed the settings meanwhile.
     if lasts and settings == plans.settings_in_force():
-        return plans.remember(_routes, signature, route).run(call), route
+        return _routes.put(signature, route).run(call), route
     return route.run(call), None
 
 

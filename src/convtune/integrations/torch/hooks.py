@@ -13,6 +13,7 @@ import torch
 from convtune.integrations.torch import kernels
 from convtune.launch import native
 from convtune.runtime import state
+from convtune.runtime.api import finish_tuning
 from convtune.settings import Settings
 
 _lock = threading.RLock()
@@ -28,8 +29,9 @@ def enable(**settings: object) -> None:
 
 
 def disable() -> None:
-    """Gives the convolutions back to PyTorch."""
+    """Gives the convolutions back to PyTorch, and finishes the tuning that has been put off."""
     _switch_to(None)
+    finish_tuning()
 
 
 def is_enabled() -> bool:
@@ -47,6 +49,8 @@ def enabled(**settings: object) -> Iterator[None]:
         with _lock:
             del _scopes[scope]
             _switch_to(next(reversed(_scopes.values())))
+    if not is_enabled():
+        finish_tuning()
 
 
 def _is_active(settings: Settings | None) -> bool:
@@ -113,13 +117,13 @@ def _convolution_backward(*arguments: Any) -> tuple[Any, ...]:
 @untraced
 def _serve_convolution(*arguments: Any) -> tuple[Any, ...]:
     out, route = kernels.convolution(*arguments)
-    return out, route and route.encoded()
+    return out, route and route.encoded
 
 
 @untraced
 def _serve_convolution_backward(*arguments: Any) -> tuple[Any, ...]:
     gradients, route = kernels.convolution_backward(*arguments)
-    return *gradients, route and route.encoded()
+    return *gradients, route and route.encoded
 
 
 # How the native launcher reaches Python. The last result is the route.

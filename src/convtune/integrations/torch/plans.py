@@ -1,18 +1,17 @@
 """The plan that serves a call of one of convtune's own operators, which need no enable()."""
 
 import os
-from typing import Any, TypeVar
+from typing import Any
 
 from convtune import torch_flags
 from convtune.errors import Unsupported
+from convtune.integrations.torch.routes import MOST_ROUTES
 from convtune.problem import Problem
+from convtune.recent import Recent
 from convtune.runtime import decisions, serving, state
 from convtune.settings import Settings
 
-_Value = TypeVar("_Value")
-
-_MOST_REMEMBERED = 1 << 14
-_served: dict[tuple[object, ...], serving.Served] = {}
+_served = Recent[tuple[object, ...], serving.Served](MOST_ROUTES)
 state.on_change(_served.clear)
 
 _last_read: tuple[dict[Any, Any], Settings] | None = None
@@ -39,7 +38,7 @@ def serve(
     Unless `insist`, the default stands in for an algorithm that cannot run the problem.
     """
     key = (problem, settings, algorithm, insist, torch_flags.wants_determinism())
-    if (served := _served.get(key)) is not None:
+    if (served := _served.get(key)) is not None and served.is_current:
         return served, True
     cannot_tune = decisions.is_inside_convtune() or torch_flags.is_capturing(problem.device)
     if algorithm is None and cannot_tune:
@@ -53,12 +52,4 @@ def serve(
             if insist:
                 raise
             served = serving.serve_named(problem, "default", settings)
-    return remember(_served, key, served), True
-
-
-def remember(table: dict[Any, _Value], key: object, value: _Value) -> _Value:
-    """Keeps the table small in a program whose shapes never repeat."""
-    if len(table) >= _MOST_REMEMBERED:
-        table.clear()
-    table[key] = value
-    return value
+    return _served.put(key, served), True

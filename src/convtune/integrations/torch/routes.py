@@ -1,8 +1,10 @@
 """A route: all that is needed to answer a call which has been seen before."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -20,6 +22,9 @@ from convtune.settings import Settings
 
 Tensors = Sequence[Any]  # Tensors, and None for an absent bias.
 
+MOST_ROUTES = 1 << 12
+_NEVER = 2**63 - 1
+
 
 def describe(tensor: torch.Tensor | None) -> object:
     """All of a tensor that a route depends on."""
@@ -27,6 +32,14 @@ def describe(tensor: torch.Tensor | None) -> object:
         return None
     alignment = tensor.data_ptr() % MAX_ALIGNMENT
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment
+
+
+def for_launcher(words: Sequence[int], served: Sequence[serving.Served]) -> torch.Tensor:
+    """Led by when the route expires. It keeps the plans alive while the launcher holds it."""
+    expires = min((each.expires for each in served), default=math.inf)
+    array: Any = (ctypes.c_int64 * (1 + len(words)))(int(min(expires * 1e9, _NEVER)), *words)
+    array.plans = [each.plan for each in served]
+    return torch.frombuffer(array, dtype=torch.int64)
 
 
 def encoded_job(served: serving.Served, a: int, b: int, shape: Shape, strides: Shape) -> list[int]:
@@ -60,11 +73,18 @@ class Route:
 
     jobs: tuple[Job | None, Job | None] = (None, None)
     copies: tuple[Shape, ...] = ((), (), ())
+    served: tuple[serving.Served, ...] = ()  # Also those that are left to PyTorch.
+    sketch: "Sketch | None" = None  # To make the route anew, once it has expired.
+
+    @property
+    def is_current(self) -> bool:
+        return all(each.is_current for each in self.served)
 
     def arrange(self, operands: Tensors) -> list[Any]:
         pairs = zip(operands, self.copies, strict=True)
         return [restrided(tensor, strides) if strides else tensor for tensor, strides in pairs]
 
+    @cached_property
     def encoded(self) -> torch.Tensor | None:
         """For the launcher, or None if a job needs Python."""
         words = [word for strides in self.copies for word in (len(strides), *strides)]
@@ -75,7 +95,7 @@ class Route:
             if not isinstance(job.served.plan, ProgramPlan):
                 return None
             words += encoded_job(job.served, job.task.a, job.task.b, job.shape, job.strides)
-        return torch.tensor(words, dtype=torch.int64, device="cpu")
+        return for_launcher(words, self.served)
 
 
 @dataclass(frozen=True)
@@ -119,19 +139,20 @@ class Sketch:
         return cls(tuple(parts), tuple(copies))
 
     def route(self, settings: Settings) -> Route:
-        """Tunes what has no decision yet."""
+        """Tunes what is due."""
         jobs: list[Job | None] = [None, None]
+        served = []
         for index, part in enumerate(self.parts):
             if part is not None:
                 task, problem, strides = part
-                served = serving.serve(problem, settings)
-                if not isinstance(served.plan, StockPlan):
-                    jobs[index] = Job(task, served, problem.shapes[2], strides)
+                served.append(serving.serve(problem, settings, may_wait=True))
+                if not isinstance(served[-1].plan, StockPlan):
+                    jobs[index] = Job(task, served[-1], problem.shapes[2], strides)
         tasks = [job.task for job in jobs if job]
         if not tasks:
-            return Route()
+            return Route(served=tuple(served), sketch=self)
         used = {i for task in tasks for i in (task.a, task.b)}
         if len(self.parts) == 1:  # A forward call, whose third operand is the bias.
             used.add(2)
         copies = tuple(strides if i in used else () for i, strides in enumerate(self.copies))
-        return Route((jobs[0], jobs[1]), copies)
+        return Route((jobs[0], jobs[1]), copies, tuple(served), self)

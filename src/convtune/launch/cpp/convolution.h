@@ -46,7 +46,7 @@ Tensor convolution(const Tensor& input, const Tensor& weight, const std::optiona
   const Tensor bias = bias_given.value_or(Tensor());
   const Signature signature(0, input, weight, bias, stride, padding, dilation, transposed,
                             output_padding, groups);
-  if (const auto route = routes.find(signature)) {
+  if (const auto route = routes.find(signature)) try {
     const Job& job = route->first;
     if (!job.program) return by_pytorch();
     const Operands operands = route->arrange({input, weight, bias});
@@ -55,6 +55,7 @@ Tensor convolution(const Tensor& input, const Tensor& weight, const std::optiona
       finish_bias(job, out, operands[2]);
       return out;
     }
+  } catch (const c10::OutOfMemoryError&) {  // Python has ways that need less.
   }
   const auto answer = ask_python(
       "convtune::serve_convolution", input,
@@ -77,7 +78,7 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
   const Signature signature(1, grad_output, input, weight, bias_sizes.value_or(IntArrayRef()),
                             stride, padding, dilation, transposed, output_padding, groups,
                             wanted[0], wanted[1], wanted[2]);
-  if (const auto route = routes.find(signature)) {
+  if (const auto route = routes.find(signature)) try {
     const Job &for_input = route->first, &for_weight = route->second;
     const Operands operands = route->arrange({grad_output, input, weight});
     const std::array<bool, 3> left = {wanted[0] && !for_input.program,
@@ -104,6 +105,7 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
         (!for_weight.program || grad_weight.defined())) {
       return {grad_input, grad_weight, grad_bias};
     }
+  } catch (const c10::OutOfMemoryError&) {
   }
   const auto answer = ask_python(
       "convtune::serve_convolution_backward", input,

@@ -4,7 +4,9 @@
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
+#include <dlfcn.h>
 
+#include <map>
 #include <vector>
 
 #include "program.h"
@@ -16,7 +18,8 @@ using at::Tensor;
 using Words = std::vector<Word>;
 
 struct Reader {
-  const Word* next;
+  const Tensor& encoded;
+  const Word* next = encoded.const_data_ptr<Word>();
   Word word() { return *next++; }
   Words list() {
     const Word count = word();
@@ -26,16 +29,30 @@ struct Reader {
 };
 
 struct Job {
+  Tensor owner;  // Keeps the program alive.
   const Word* program;  // Null leaves this result to PyTorch.
   Word workspace_bytes, fuses_bias, a, b;
   Words sizes, strides;
 
   explicit Job(Reader& in)
-      : program(reinterpret_cast<const Word*>(in.word())), workspace_bytes(in.word()),
-        fuses_bias(in.word()), a(in.word()), b(in.word()), sizes(in.list()), strides(in.list()) {}
+      : owner(in.encoded), program(reinterpret_cast<const Word*>(in.word())),
+        workspace_bytes(in.word()), fuses_bias(in.word()), a(in.word()), b(in.word()),
+        sizes(in.list()), strides(in.list()) {}
 };
 
 int32_t (*current_cuda_stream)(int32_t device, void** stream) = nullptr;
+
+// For good: a CUDA graph may refer to kernels that the job's plan owns.
+void keep_if_captured(const Job& job, void* stream) {
+  static const auto is_capturing = reinterpret_cast<int (*)(void* stream, int* status)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY), "cuStreamIsCapturing"));
+  int status = 0;
+  if (!stream || !is_capturing || is_capturing(stream, &status) || !status) return;
+  static std::mutex mutex;
+  static auto& kept = *new std::map<const void*, Tensor>;
+  const std::lock_guard lock(mutex);
+  kept.emplace(job.program, job.owner);
+}
 
 Word address(const Tensor& tensor) {
   return tensor.defined() ? reinterpret_cast<Word>(tensor.const_data_ptr()) : 0;
@@ -74,6 +91,7 @@ Tensor run(const Job& job, const Tensor& a, const Tensor& b, const Tensor& bias,
       {0, 0, address(a), address(b), address(out), address(bias),
        reinterpret_cast<Word>(workspace.get()), reinterpret_cast<Word>(stream), extras.side,
        extras.scale, extras.side_scale});
+  keep_if_captured(job, stream);
   return outcome.status ? Tensor() : out;
 }
 

@@ -6,6 +6,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <atomic>
+#include <ctime>
 #include <string_view>
 #include <unordered_map>
 
@@ -58,36 +59,55 @@ class Signature {
   c10::SmallVector<Word, 128> words_;
 };
 
+// Nanoseconds, on the clock of Python's time.monotonic().
+Word now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * Word(1'000'000'000) + time.tv_nsec;
+}
+
+// Dropping a route takes the GIL, so that never happens under the lock.
 template <class Route>
 class Table {
  public:
   std::shared_ptr<const Route> find(const Signature& signature) {
     const std::lock_guard lock(mutex_);
-    const auto found = routes_.find(signature.bytes());
-    return found == routes_.end() ? nullptr : found->second;
+    const auto found = entries_.find(signature.bytes());
+    if (found == entries_.end()) return nullptr;
+    const Entry& entry = found->second;
+    return entry.expires == NEVER || now() < entry.expires ? entry.route : nullptr;
   }
 
   // `encoded` is a tensor of words, or None for a call that Python has to keep serving.
   void remember(const Signature& signature, const c10::IValue& encoded) {
     if (!encoded.isTensor() || !encoded.toTensor().defined()) return;
-    auto route = std::make_shared<const Route>(Reader{encoded.toTensor().const_data_ptr<Word>()});
+    Reader in{encoded.toTensor()};
+    Entry entry{in.word(), std::make_shared<const Route>(in)};
+    Entries dropped;
     const std::lock_guard lock(mutex_);
-    if (routes_.size() >= MAX_ROUTES) routes_.clear();
-    routes_.insert_or_assign(std::string(signature.bytes()), std::move(route));
+    if (entries_.size() >= MAX_ROUTES) dropped.swap(entries_);
+    std::swap(entries_[std::string(signature.bytes())], entry);
   }
 
   void clear() {
+    Entries dropped;
     const std::lock_guard lock(mutex_);
-    routes_.clear();
+    dropped.swap(entries_);
   }
 
  private:
-  static constexpr size_t MAX_ROUTES = 1 << 14;
+  static constexpr size_t MAX_ROUTES = 1 << 12;
+  static constexpr Word NEVER = INT64_MAX;
+  struct Entry {
+    Word expires;
+    std::shared_ptr<const Route> route;
+  };
   struct Hash : std::hash<std::string_view> {
     using is_transparent = void;
   };
+  using Entries = std::unordered_map<std::string, Entry, Hash, std::equal_to<>>;
   std::mutex mutex_;
-  std::unordered_map<std::string, std::shared_ptr<const Route>, Hash, std::equal_to<>> routes_;
+  Entries entries_;
 };
 
 torch::jit::Stack ask_python(const char* name, const Tensor& operand, torch::jit::Stack stack) {

@@ -1,0 +1,55 @@
+"""A layer: the problems that differ only in batch and image size, and lend each other winners."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from convtune.decision import Decision, Trial
+from convtune.problem import Problem
+from convtune.recent import Recent
+from convtune.runtime.guessing import worth_lending
+
+_MOST_STEADY_SIZES = 8  # A pyramid's levels, the last batch of an epoch, and evaluation.
+_MOST_LENDERS = 32
+_NEAR = 1.9  # Times the operations. Half or twice the batch deserves a tuning of its own.
+
+
+class Loan(NamedTuple):
+    trials: tuple[Trial, ...]
+    is_near: bool
+
+
+class Layer:
+    def __init__(self, stored: Iterable[Decision]) -> None:
+        self._sizes: set[tuple[int, ...]] = set()
+        self._tuned = Recent[Problem, tuple[Trial, ...]](_MOST_LENDERS)
+        self._glanced = Recent[Problem, tuple[Trial, ...]](_MOST_LENDERS)
+        for decision in stored:
+            self.learn(decision)
+
+    @property
+    def is_changing(self) -> bool:
+        return len(self._sizes) > _MOST_STEADY_SIZES
+
+    def meet(self, problem: Problem) -> None:
+        if not self.is_changing:
+            self._sizes.add(problem.input)
+
+    def learn(self, decision: Decision) -> None:
+        lenders = self._glanced if decision.is_a_guess else self._tuned
+        lenders.put(decision.problem, worth_lending(decision))
+
+    def loan_for(self, problem: Problem) -> Loan | None:
+        """From the nearest size that is tuned, or else from one that waits for its tuning."""
+
+        def distance(lender: tuple[Problem, object]) -> float:
+            return abs(math.log(lender[0].operations / problem.operations))
+
+        tuned, glanced = (
+            [lender for lender in table.items() if lender[0] != problem]
+            for table in (self._tuned, self._glanced)
+        )
+        if not (lenders := tuned or glanced):
+            return None
+        is_near = min(map(distance, tuned + glanced)) < math.log(_NEAR)
+        return Loan(min(lenders, key=distance)[1], is_near)

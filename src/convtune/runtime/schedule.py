@@ -1,0 +1,291 @@
+"""When a problem is tuned, and what serves it until then.
+
+| the problem is | first it gets | and is tuned |
+| a layer's first size | a library winner, if kernels can compile meanwhile | in the next pass |
+| far from its other sizes | the nearest one's winner | in the next pass |
+| near another size | that one's winner | if it recurs, within the budget |
+| of a layer whose sizes keep changing | the same, within the budget | likewise |
+"""
+
+import atexit
+import contextlib
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from convtune import notices, torch_flags
+from convtune.decision import Decision, Trial
+from convtune.errors import NoAlgorithmWorked
+from convtune.problem import Problem
+from convtune.recent import Recent
+from convtune.runtime import ahead, decisions, guessing, state
+from convtune.runtime.budget import Budget
+from convtune.runtime.layers import Layer
+from convtune.runtime.waiting import Waiting
+from convtune.settings import Settings
+from convtune.tuning.trial import is_out_of_memory
+
+COMPILING_DEVICES = ("cuda",)
+_RECURRING_CALLS = 8  # More than the repeated blocks of one pass usually make.
+_LONGEST_PAUSE_SECONDS = 300
+
+
+class Choice(NamedTuple):
+    """A decision of None means the default. After `expires`, on the monotonic clock, ask again.
+
+    `budget` is set for a layer whose sizes keep changing.
+    """
+
+    decision: Decision | None
+    expires: float = math.inf
+    budget: Budget | None = None
+
+
+@dataclass
+class _Size:
+    calls: int = 0
+    decision: Decision | None = None
+    lent: tuple[Trial, ...] = ()
+    shortages: int = 0
+    paused_until: float = 0.0
+
+    def pause(self) -> None:
+        """After too little memory; longer each time."""
+        pause = min(2.0 ** min(self.shortages, 16) - 1, _LONGEST_PAUSE_SECONDS)
+        self.shortages, self.paused_until = self.shortages + 1, time.monotonic() + pause
+
+
+_at_once = ContextVar("at_once", default=False)
+_schedules: dict[tuple[Settings, bool, torch.device], "_Schedule"] = {}
+
+
+@contextlib.contextmanager
+def at_once() -> Iterator[None]:
+    """Inside, every problem is tuned in full at first sight."""
+    token = _at_once.set(True)
+    try:
+        yield
+    finally:
+        _at_once.reset(token)
+
+
+def choose(problem: Problem, settings: Settings, may_wait: bool) -> Choice:
+    if settings.mode != "tune" or _at_once.get():
+        return Choice(decisions.decide(problem, settings))
+    with decisions.measuring(problem, settings):
+        key = (settings, decisions.is_deterministic(settings), problem.device)
+        if (schedule := _schedules.get(key)) is None:
+            schedule = _schedules[key] = _Schedule(*key[:2])
+        try:
+            return schedule.choose(problem, may_wait)
+        finally:
+            _count_pending()
+
+
+def finish_tuning() -> None:
+    """Tunes what still waits for a later pass of the program."""
+    try:
+        for schedule in list(_schedules.values()):
+            schedule.finish()
+    finally:
+        _count_pending()
+
+
+def forget() -> None:
+    _schedules.clear()
+    _count_pending()
+
+
+def _count_pending() -> None:
+    pending = sum(len(schedule.waiting) for schedule in list(_schedules.values()))
+    if state.stats().problems_pending and not pending:
+        ahead.cancel()
+    state.set_pending(pending)
+
+
+@atexit.register
+def _finish_at_exit() -> None:
+    """So that a program of one pass leaves a full store too. Not after an error."""
+    if not hasattr(sys, "last_value"):
+        with contextlib.suppress(KeyboardInterrupt):
+            finish_tuning()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_schedules.clear)
+
+
+class _Schedule:
+    """For one device under one set of settings. Its callers hold the device's lock."""
+
+    def __init__(self, settings: Settings, is_deterministic: bool) -> None:
+        self.waiting = Waiting()
+        self._settings = settings
+        self._is_deterministic = is_deterministic
+        self._budget = Budget(settings.tuning_share)
+        self._layers = Recent[object, Layer](1 << 12)
+        self._sizes = Recent[Problem, _Size](1 << 12)
+        self._first_filter: tuple[int, ...] | None = None
+
+    def choose(self, problem: Problem, may_wait: bool) -> Choice:
+        size = self._sizes.get(problem) or self._sizes.put(problem, _Size())
+        size.calls += 1
+        self._meet(problem)
+        found = decisions.find(problem, self._settings)
+        if found is not None and size.calls == 1:
+            state.count(hits=1)
+        if found is not None and self._is_final(found):
+            return self._settle(found)
+        size.decision = size.decision or found
+        try:
+            decision = self._advance(problem, size, may_wait)
+        except NoAlgorithmWorked:
+            self.waiting.remove(problem)
+            raise
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            notices.warn_once("memory", f"tuning is put off until memory is free. {error}")
+            self.waiting.remove(problem)
+            size.pause()
+            decision = None
+        if decision is not None and self._is_final(decision):
+            return self._settle(decision)
+        if decision is not None and decision.caveat == "memory":
+            size.pause()
+        size.decision = decision or size.decision
+        if problem in self.waiting or self._is_deterministic:
+            return Choice(size.decision, size.paused_until)
+        budget = self._budget if self._layer(problem).is_changing else None
+        return Choice(size.decision, max(self._budget.even_at, size.paused_until), budget)
+
+    def finish(self) -> None:
+        if not (problems := self.waiting.problems()):
+            return
+        if torch_flags.is_capturing(problems[0].device):
+            return
+        if self._settings.verbose and problems[0].device.type == "cuda":
+            notices.say(f"finishing the tuning of {len(problems)} convolutions, for later runs")
+        with decisions.measuring(problems[0], self._settings):
+            self.waiting.place_orders()
+        for problem in problems:
+            try:
+                with decisions.measuring(problem, self._settings):
+                    self._tune(problem)
+            except Exception as error:
+                if not (isinstance(error, NoAlgorithmWorked) or is_out_of_memory(error)):
+                    raise
+
+    def _advance(self, problem: Problem, size: _Size, may_wait: bool) -> Decision | None:
+        """A better decision than the size has, if it is time for one."""
+        if time.monotonic() < size.paused_until:
+            return None
+        if self._is_deterministic:
+            return self._decide_for_good(problem, size)
+        if problem in self.waiting:
+            return self._tune(problem) if self.waiting.is_due(problem) else None
+        is_steady = self._settings.tuning_share == 1 or not self._layer(problem).is_changing
+        if size.calls == 1 and is_steady:
+            return self._greet(problem, size, may_wait)
+        if size.calls >= _RECURRING_CALLS and self._budget.has_credit:
+            with self._budget.spending():
+                return self._tune(problem)
+        if self._budget.has_credit if size.calls > 1 else self._budget.has_plenty:
+            with self._budget.spending():
+                return self._borrow(problem, size)
+        return None
+
+    def _greet(self, problem: Problem, size: _Size, may_wait: bool) -> Decision | None:
+        settings, layer = self._settings, self._layer(problem)
+        borrows = settings.tuning_share < 1
+        if size.decision is not None and size.decision.caveat != "suspect" and borrows:
+            return None
+        loan = layer.loan_for(problem) if borrows and size.decision is None else None
+        if loan is not None and (decision := self._borrow(problem, size)) is not None:
+            return decisions.keep(decision, settings) if loan.is_near else self._put_off(decision)
+        can_wait = may_wait and self._gains_by_waiting(problem)
+        if can_wait and (decision := guessing.among_libraries(problem, settings)) is not None:
+            return self._put_off(decision)
+        return self._tune(problem)
+
+    def _put_off(self, guess: Decision) -> Decision:
+        def place_order() -> ahead.Order:
+            if not self._settings.background:
+                return ahead.Order()
+            return ahead.compile_ahead(guess.problem, self._settings, guess.best.cost)
+
+        self.waiting.add(guess.problem, place_order)
+        self._layer(guess.problem).learn(guess)
+        return guess
+
+    def _gains_by_waiting(self, problem: Problem) -> bool:
+        """The first layer has no other to compile beside, and may be the only one."""
+        self._first_filter = self._first_filter or problem.weight
+        return (
+            self._settings.background
+            and self._settings.effort != "quick"
+            and problem.device.type in COMPILING_DEVICES
+            and problem.weight != self._first_filter
+            and not torch_flags.is_warming_up_for_a_graph()
+        )
+
+    def _decide_for_good(self, problem: Problem, size: _Size) -> Decision:
+        """Whatever serves first must go on serving, here and in every later process."""
+        borrows = self._settings.tuning_share < 1 and self._layer(problem).is_changing
+        if borrows and (decision := self._borrow(problem, size)):
+            return decisions.keep(decision, self._settings)
+        return self._tune(problem)
+
+    def _borrow(self, problem: Problem, size: _Size) -> Decision | None:
+        loan = self._layer(problem).loan_for(problem)
+        is_measured = size.decision is not None and not size.decision.is_a_guess
+        is_ruled = decisions.has_rules_for(problem, self._settings)
+        if loan is None or loan.trials == size.lent or is_measured or is_ruled:
+            return None
+        size.lent = loan.trials
+        return guessing.borrow(problem, self._settings, loan.trials)
+
+    def _tune(self, problem: Problem) -> Decision:
+        self.waiting.remove(problem)
+        return decisions.find_or_tune(problem, self._settings, self._tune_another)
+
+    def _tune_another(self) -> bool:
+        """While another rank tunes the problem at hand."""
+        for problem in self.waiting.problems():
+            if decisions.tune_if_unclaimed(problem, self._settings):
+                self.waiting.remove(problem)
+                return True
+        return False
+
+    def _is_final(self, decision: Decision) -> bool:
+        is_kept = self._is_deterministic and decision.caveat == "borrowed"
+        return is_kept or decisions.is_settled(decision, self._settings)
+
+    def _settle(self, decision: Decision) -> Choice:
+        self.waiting.remove(decision.problem)
+        self._sizes.drop(decision.problem)
+        if not decision.is_a_guess:
+            self._layer(decision.problem).learn(decision)
+        return Choice(decision)
+
+    def _meet(self, problem: Problem) -> None:
+        layer = self._layer(problem)
+        was_changing = layer.is_changing
+        layer.meet(problem)
+        if layer.is_changing and not was_changing and self._settings.tuning_share < 1:
+            for other in self.waiting.problems():
+                if other.layer == problem.layer:
+                    self.waiting.remove(other)
+
+    def _layer(self, problem: Problem) -> Layer:
+        if (layer := self._layers.get(problem.layer)) is None:
+            stored = decisions.other_sizes(problem, self._settings)
+            layer = self._layers.put(problem.layer, Layer(stored))
+        return layer

@@ -1,0 +1,119 @@
+"""Ranks of a training job: each problem is tuned once, all agree, and nobody waits for ever."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch.distributed as dist
+from support import favouring, run_python
+
+import convtune
+from convtune import Problem
+from convtune.runtime import cluster, decisions
+from convtune.settings import Settings
+
+PROBLEM = Problem((2, 4, 9), (4, 4, 3), device="cpu")
+
+RANK = """
+import json, os, torch, torch.distributed as dist, convtune
+from convtune.runtime import decisions
+rank = int(os.environ["RANK"])
+torch.set_num_threads(1)
+dist.init_process_group("gloo", f"file://{os.environ['MEETING']}", rank=rank, world_size=3)
+served = {}
+decisions.observers.append(lambda d: served.update({str(d.problem): repr(d.best)}))
+convtune.enable(effort="quick")
+layers = [torch.nn.Conv1d(2, 4, 3), torch.nn.Conv1d(4, 4, 5), torch.nn.Conv1d(4, 2, 1)]
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+for _ in range(2):
+    model(torch.randn(2, 2, 30)).sum().backward()
+together = convtune.stats().problems_tuned, len(served)
+# Unequal shapes: rank 0 has none of these, and the others meet theirs in opposite orders.
+for taps in [(), (2, 4, 6), (7, 6, 4)][rank]:
+    torch.conv1d(torch.randn(1, 3, 20), torch.randn(3, 3, taps))
+dist.barrier()
+print(json.dumps([together, convtune.stats().problems_tuned, served]))
+"""
+
+
+def test_three_gloo_ranks_tune_each_problem_once_and_agree(tmp_path):
+    def run(rank):
+        """No two share a folder."""
+        own = {"RANK": str(rank), "CONVTUNE_CACHE_DIR": str(tmp_path / f"node{rank}")}
+        common = {"MEETING": str(tmp_path / "meeting"), "GLOO_SOCKET_IFNAME": "lo"}
+        return json.loads(run_python(RANK, **own, **common).stdout)
+
+    with ThreadPoolExecutor(3) as pool:
+        together, tuned, served = zip(*pool.map(run, range(3)), strict=True)
+
+    everything = served[0] | served[1] | served[2]
+    assert (sum(count for count, _ in together), {seen for _, seen in together}) == (8, {8})
+    assert sum(tuned) == len(everything) == 12
+    assert all(each.items() <= everything.items() for each in served)
+    assert [len(list(tmp_path.glob(f"node{r}/**/*.json"))) for r in range(3)] == [8, 11, 11]
+
+
+@pytest.fixture
+def job(monkeypatch):
+    """This process as one of two ranks. The test plays the other."""
+    store = dist.HashStore()
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
+    return store
+
+
+def slot_of(problem, **settings):
+    settings = Settings.of(**settings)
+    return decisions._slot(problem, settings, decisions.limits_of(settings))
+
+
+def test_ranks_whose_stores_differ_take_the_first_offer(job, tmp_path):
+    folders = {"direct": tmp_path / "one", "im2col": tmp_path / "other"}
+    for name, folder in folders.items():
+        with favouring(name):
+            convtune.tune(PROBLEM, cache_dir=folder, cluster=False)
+    decisions.forget()
+
+    winners = [convtune.tune(PROBLEM, cache_dir=each).best.algorithm for each in folders.values()]
+
+    assert winners == ["direct", "direct"]
+
+
+def test_a_form_reaches_a_rank_that_lacks_its_inner_decision(job, tmp_path):
+    problem = Problem((2, 3, 20, 20), (8, 3, 4, 4), stride=2, device="cpu")
+    with favouring("space_to_depth", "im2col"):
+        theirs = convtune.tune(problem, effort="thorough")
+    before = convtune.stats().trials
+
+    assert theirs.best.inner is not None
+    assert convtune.tune(problem, effort="thorough", cache_dir=tmp_path / "other") == theirs
+    assert convtune.stats().trials == before
+
+
+def test_a_rank_that_dies_with_a_claim_holds_nobody_up_for_long(job, monkeypatch):
+    monkeypatch.setitem(cluster.PATIENCE_SECONDS, "quick", 0.05)
+    with slot_of(PROBLEM, effort="quick").claimed() as is_theirs:
+        assert is_theirs
+        assert convtune.tune(PROBLEM, effort="quick").best.ok
+
+
+def test_a_waiting_rank_does_other_work(job):
+    claim, worked = slot_of(PROBLEM, effort="quick").claimed(), []
+
+    def work():
+        worked.append(threading.get_ident())
+        return len(worked) < 3 or bool(claim.__exit__(None, None, None))
+
+    claim.__enter__()
+    decisions.find_or_tune(PROBLEM, Settings.of(effort="quick"), work)
+
+    assert len(worked) == 3
+
+
+def test_what_is_no_decision_is_not_adopted(job):
+    job.set(slot_of(PROBLEM, effort="quick")._name("decision"), '{"format": 1}')
+
+    with pytest.warns(convtune.ConvtuneWarning, match="this rank tunes for itself"):
+        assert convtune.tune(PROBLEM, effort="quick").best.ok

@@ -1,0 +1,393 @@
+"""Changing sizes, tuning that is put off, and tuning beside a full device."""
+
+import gc
+import json
+import random
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import exact, favouring, results, run_python
+from test_launch import Callbacks
+from torch import nn
+
+import convtune
+from convtune import Problem
+from convtune.backends import registry
+from convtune.backends.base import Operands
+from convtune.integrations.torch import kernels
+from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving
+from convtune.settings import Settings
+from convtune.store.folder import Store
+from convtune.tuning import search, timing
+
+WEIGHT = torch.randn(4, 4, 3)
+
+
+class Time:
+    now = 1000.0
+
+    def monotonic(self):
+        return self.now
+
+
+@pytest.fixture
+def mine(monkeypatch):
+    """PyTorch and a winner, on a clock that prefers whatever ran last. Lists the winner's sizes."""
+
+    class Clock(timing.CpuTimer):
+        def first_run(self, run):
+            return run(), 0.0
+
+        def sample(self, run, repeats, host_guess):
+            before = len(lengths)
+            run()
+            return timing.Sample(1e-3 if len(lengths) > before else 2e-3, 0.0)
+
+    lengths = []
+    monkeypatch.setattr(search, "timer_for", lambda device: Clock())
+    monkeypatch.setattr(registry, "BUILT_IN", (registry.DEFAULT,))
+    monkeypatch.setattr(guessing, "among_libraries", lambda *a: guessing._glance(*a, [], 0))
+
+    @convtune.register("mine")
+    def winner(problem, a, b, out):
+        lengths.append(a.shape[-1])
+        out.copy_(exact(problem, a, b)[0])
+        if a.shape[-1] == 113:
+            out[..., 50] = 0
+
+    return lengths
+
+
+@pytest.fixture
+def counts():
+    """Tuned, borrowed and pending, since the test began."""
+    before = convtune.stats()
+
+    def since():
+        now = convtune.stats()
+        borrowed = now.problems_borrowed - before.problems_borrowed
+        return now.problems_tuned - before.problems_tuned, borrowed, now.problems_pending
+
+    return since
+
+
+def convolve(length, weight=WEIGHT, conv=F.conv1d):
+    x = torch.randn(2, weight.shape[1], length)
+    got = conv(x, weight)
+    with decisions.inside_convtune():
+        torch.testing.assert_close(got, F.conv1d(x, weight), rtol=1e-4, atol=1e-4)
+
+
+def is_served_by(lengths, length, **options):
+    lengths.clear()
+    convolve(length, **options)
+    return lengths == [length]
+
+
+@pytest.mark.parametrize("conv", [F.conv1d, convtune.conv, convtune.fused_conv])
+def test_a_near_size_borrows_and_is_tuned_once_it_recurs(mine, counts, launcher, conv):
+    with convtune.enabled():
+        convolve(100, conv=conv)
+        convolve(120, conv=conv)
+        assert counts() == (1, 1, 0)
+        assert is_served_by(mine, 120, conv=conv)
+        for _ in range(10):
+            convolve(120, conv=conv)
+        assert counts() == (2, 1, 0)
+
+
+def test_a_borrowed_winner_is_checked_on_the_new_size(mine, counts):
+    with convtune.enabled():
+        convolve(100)
+        convolve(113)
+        assert not is_served_by(mine, 113)
+    assert counts() == (1, 1, 0)
+
+
+def test_a_size_that_an_earlier_process_tuned_lends_too(mine, counts):
+    convtune.tune(Problem((2, 4, 100), WEIGHT.shape, device="cpu"))
+    decisions.forget()
+
+    with convtune.enabled():
+        convolve(120)
+    assert counts() == (1, 1, 0)
+    decisions.forget()
+    with convtune.enabled(mode="strict"):
+        convolve(120)
+        assert is_served_by(mine, 120)
+
+
+def test_tune_replaces_a_borrowed_decision(mine):
+    with convtune.enabled():
+        convolve(100)
+        convolve(120)
+
+    assert convtune.tune(Problem((2, 4, 120), WEIGHT.shape, device="cpu")).caveat is None
+
+
+def test_a_far_size_is_tuned_by_the_time_the_block_ends(mine, counts):
+    with convtune.enabled():
+        convolve(100)
+        convolve(1000)
+        assert counts() == (1, 1, 1)
+    assert counts() == (2, 1, 0)
+
+
+def test_a_share_of_one_tunes_every_size_at_first_sight(mine, counts):
+    with convtune.enabled(tuning_share=1):
+        for length in range(100, 112):
+            convolve(length)
+    assert counts() == (12, 0, 0)
+
+
+def test_a_form_is_borrowed_with_its_whole_chain_and_tunes_no_inner_problem(device, store):
+    problem = Problem((2, 3, 20, 20), (8, 3, 4, 4), stride=2, device=device, tf32=True)
+    trial = convtune.profile(problem, "space_to_depth", effort="thorough")
+    stored, other = Store(store).count(), problem.replace(input=(3, 3, 24, 22))
+
+    decision = guessing.borrow(other, Settings.of(effort="thorough"), [trial])
+
+    assert [(each.chain, each.ok) for each in decision.trials][1:] == [(trial.chain, True)]
+    assert Store(store).count() == stored
+
+
+@pytest.mark.parametrize("share", [0, 0.05, 0.25])
+def test_a_stream_spends_its_share_on_the_sizes_that_recur(mine, counts, monkeypatch, share):
+    clock, spent, tuned = Time(), [], []
+    for module in (budget, schedule, serving):
+        monkeypatch.setattr(module, "time", clock)
+
+    def costing(real, seconds, noted):
+        def run(problem, *rest):
+            clock.now += seconds
+            spent.append(seconds)
+            noted.append(problem.input[-1])
+            return real(problem, *rest)
+
+        return run
+
+    monkeypatch.setattr(decisions, "search", costing(decisions.search, 1.0, tuned))
+    monkeypatch.setattr(guessing, "glance", costing(guessing.glance, 0.2, []))
+    rng, common = random.Random(0), [150, 151, 152]
+    with convtune.enabled(tuning_share=share):
+        for length in range(120, 129):
+            convolve(length)
+        spent.clear()
+        started = clock.now
+        for length in range(200, 600):
+            convolve(rng.choice(common) if length % 3 == 0 else length)
+            clock.now += 0.4
+
+    assert sum(spent) <= share * (clock.now - started + 10) + bool(share)
+    assert tuned == [120] if share == 0 else sorted(tuned) == [120, *common]
+
+
+def test_a_size_seen_once_in_a_stream_costs_no_problem(mine, monkeypatch, launcher):
+    with convtune.enabled(tuning_share=0):
+        for length in range(120, 129):
+            convolve(length)
+        monkeypatch.setattr(kernels, "Sketch", None)
+        convolve(300)
+        assert not is_served_by(mine, 301)
+
+
+def test_plans_in_memory_are_bounded_but_outlive_the_tables_while_in_use(launcher, monkeypatch):
+    library, plans = Callbacks(), []
+    prepare = library.prepare
+    library.prepare = lambda *a: plans.append(weakref.ref(plan := prepare(*a))) or plan
+    registry.add(library)
+    for table in (decisions._plans, decisions._known, kernels._routes):
+        table.clear()
+        monkeypatch.setattr(table, "most", 2)
+
+    def alive():
+        gc.collect()
+        return sum(plan() is not None for plan in plans)
+
+    with favouring("callbacks"), convtune.enabled():
+        for length in range(10, 16):
+            convolve(length)
+        assert alive() == (6 if launcher == "native" else 2)
+        convolve(10)
+    assert alive() == 2
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """The CPU as a device whose kernels take until `.is_ready` to compile."""
+
+    class Order:
+        is_ready = False
+
+    monkeypatch.setattr(schedule, "COMPILING_DEVICES", ("cpu",))
+    monkeypatch.setattr(ahead, "compile_ahead", lambda *_: Order)
+    return Order
+
+
+def network():
+    """Four layers, two of them repeated. Eleven problems in training."""
+    block = [nn.Conv1d(6, 6, 3, padding=1), nn.Conv1d(6, 6, 1)]
+    return nn.Sequential(nn.Conv1d(2, 4, 3), nn.Conv1d(4, 6, 3), *block, *block)
+
+
+def step(model):
+    model(torch.randn(2, 2, 20)).sum().backward()
+
+
+@pytest.mark.parametrize(("is_ready", "tuned"), [(True, [2, 11, 11]), (False, [2, 2, 11])])
+def test_a_model_is_tuned_in_its_second_pass_or_else_its_third(
+    mine, counts, compiling, launcher, is_ready, tuned
+):
+    model, seen = network(), []
+    compiling.is_ready = is_ready
+    with convtune.enabled():
+        for _ in range(3):
+            step(model)
+            seen.append(counts())
+        mine.clear()
+        step(model)
+
+    assert seen == [(count, 0, 11 - count) for count in tuned]
+    assert len(mine) == 17
+
+
+def test_a_first_model_that_never_returns_does_not_hold_up_the_next(mine, counts, compiling):
+    with convtune.enabled():
+        step(network())
+        for _ in range(25):
+            convolve(100, torch.ones(5, 5, 5))
+        assert is_served_by(mine, 100, weight=torch.ones(5, 5, 5))
+
+
+@pytest.mark.parametrize("settings", [{"background": False}, {"deterministic": True}])
+def test_some_settings_put_nothing_off(mine, counts, compiling, settings):
+    with convtune.enabled(**settings):
+        step(network())
+        assert counts() == (11, 0, 0)
+
+
+def test_finish_tuning_ends_the_wait(mine, counts, compiling):
+    with convtune.enabled():
+        step(network())
+        convtune.finish_tuning()
+        assert counts() == (11, 0, 0)
+
+
+@pytest.mark.parametrize(("ending", "stored"), [("pass", 2), ("sys.last_value = KeyError()", 1)])
+def test_a_program_of_one_pass_finishes_at_exit_unless_it_failed(ending, stored, store, device):
+    run_python(f"""
+import sys, torch, convtune
+from convtune.runtime import schedule
+schedule.COMPILING_DEVICES = ("cpu", "cuda")
+convtune.enable()
+x = torch.ones(1, 2, 9, device="{device}")
+torch.nn.Sequential(torch.nn.Conv1d(2, 4, 3), torch.nn.Conv1d(4, 4, 3)).to(x.device)(x)
+assert convtune.stats().problems_pending == 1
+{ending}
+""")
+
+    records = [json.loads(path.read_text()) for path in store.glob("decisions/*/*/*.json")]
+    assert sum("nesting" not in record["limits"] for record in records) == stored
+
+
+@pytest.mark.gpu
+def test_a_gpu_model_compiles_ahead_and_is_tuned_by_its_third_pass(counts, launcher, store):
+    layers = [nn.Conv2d(8, 32, 1), nn.Conv2d(32, 32, 5, padding=2, groups=32)]
+    model = nn.Sequential(*layers, nn.Conv2d(32, 16, 2, 2)).cuda().half()
+    x = torch.randn(8, 8, 48, 48, device="cuda", dtype=torch.float16)
+    wanted = results(model, x)
+    with convtune.enabled():
+        for pending in (4, None, 0):
+            torch.testing.assert_close(results(model, x), wanted, rtol=2e-2, atol=2e-2)
+            assert pending in (None, counts()[2])
+    assert counts() == (6, 0, 0)
+
+
+@pytest.mark.gpu
+def test_a_captured_plan_outlives_every_table(launcher):
+    x = torch.randn(4, 32, 20, 20, device="cuda", dtype=torch.float16)
+    w, graph = torch.randn(48, 32, 3, 3).to(x), torch.cuda.CUDAGraph()
+    decisions._plans.clear()
+    with favouring("cudnn"), convtune.enabled():
+        F.conv2d(x, w), F.conv2d(x[:2], w)
+        with torch.cuda.graph(graph):
+            F.conv2d(x, w)
+    plans = [weakref.ref(plan) for _, plan in decisions._plans.items()]
+    decisions._plans.clear()
+    gc.collect()
+
+    assert [plan() is not None for plan in plans] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore::convtune.ConvtuneWarning")
+def test_what_was_measured_short_of_memory_is_neither_stored_nor_final(mine, counts, store):
+    is_short = [True]
+
+    @convtune.register("greedy")
+    def greedy(problem, a, b, out):
+        raise torch.OutOfMemoryError("planted") if is_short else convtune.Unsupported("planted")
+
+    with convtune.enabled():
+        convolve(100)
+        assert is_served_by(mine, 100)
+        assert Store(store).count() == 0
+        is_short.clear()
+        for _ in range(10):
+            convolve(100)
+
+    assert (counts()[0], Store(store).count()) == (2, 1)
+
+
+def test_without_memory_for_trials_the_default_runs_until_there_is(mine, store, monkeypatch):
+    def refuse(problem):
+        raise torch.OutOfMemoryError("planted")
+
+    with convtune.enabled():
+        with monkeypatch.context() as patch:
+            patch.setattr(search, "Case", refuse)
+            with pytest.warns(convtune.ConvtuneWarning, match="put off until memory is free"):
+                assert not is_served_by(mine, 100)
+        for _ in range(10):
+            convolve(100)
+        assert is_served_by(mine, 100)
+
+
+def test_when_even_the_routes_own_tensors_do_not_fit_pytorch_runs(mine, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError("planted")
+
+    with convtune.enabled():
+        convolve(100)
+        monkeypatch.setattr(Operands, "__new__", refuse)
+        assert not is_served_by(mine, 100)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ballast", [0.95, 1.0], ids=["95% full", "as full as PyTorch allows"])
+def test_training_goes_on_in_a_nearly_full_gpu(ballast):
+    """In a process of its own, under a cap, so that other tests can share the GPU."""
+    done = run_python(f"""
+import torch, convtune
+from torch import nn
+cap = 6 << 30
+torch.cuda.set_per_process_memory_fraction(cap / torch.cuda.mem_get_info()[1])
+model = nn.Sequential(
+    nn.Conv2d(3, 64, 3, padding=1), nn.Conv2d(64, 64, 5, padding=2, groups=64), nn.Conv2d(64, 64, 3)
+).cuda().half()
+x = torch.randn(32, 3, 224, 224, device="cuda", dtype=torch.float16)
+def step():
+    model.zero_grad()
+    (loss := model(x).float().square().mean()).backward()
+    return loss.item()
+wanted = step()
+spare = cap - torch.cuda.max_memory_reserved()
+size = spare - int((1 - {ballast}) * cap) - (8 << 20)
+ballast = torch.empty(size, dtype=torch.uint8, device="cuda")
+step()
+with convtune.enabled():
+    print(max(abs(step() / wanted - 1) for _ in range(4)))
+""")
+
+    assert float(done.stdout) < 1e-2
