@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from jax_support import (
+    NHWC,
     arrays,
     assert_close,
     contest_won_by,
@@ -33,7 +34,7 @@ from convtune.integrations.jax.stopwatch import Stopwatch
 from convtune.jax import tuned
 from convtune.launch import native
 from convtune.launch.program import Call, Program, Slot
-from convtune.runtime import decisions
+from convtune.runtime import ahead, decisions
 from convtune.settings import Settings
 from convtune.tuning.trial import Candidate
 
@@ -150,6 +151,24 @@ def test_an_outclassed_reading_is_tuned_only_if_the_first_has_no_plan(
 
     assert len(asked) == (1 if first_has_a_plan else 2)
     assert plan.startswith(str(asked[-1]))
+
+
+def test_kernels_for_every_layer_are_ordered_before_the_first_is_tuned(store, monkeypatch):
+    def network(x, w, v):
+        return jax.lax.conv_general_dilated(conv(x, w), v, (2, 2), "SAME", None, None, NHWC).sum()
+
+    events, decide = [], decisions.decide
+    monkeypatch.setattr(ahead, "compile_ahead", lambda p, _: events.append(("ordered", p)))
+    monkeypatch.setattr(
+        decisions, "decide", lambda p, s: events.append(("tuned", p)) or decide(p, s)
+    )
+    with walkover():
+        jax.jit(tuned(jax.value_and_grad(network, (0, 1, 2)))).lower(*arrays(X, W, (2, 2, 8, 4)))
+
+    first = [kind for kind, _ in events].index("tuned")
+    tuned_problems = {problem for kind, problem in events if kind == "tuned"}
+    assert len(tuned_problems) == 6
+    assert tuned_problems == {problem for _, problem in events[:first]}
 
 
 def test_modes_and_efforts(store):

@@ -17,7 +17,7 @@ from convtune import notices
 from convtune.backends import registry
 from convtune.decision import Trial
 from convtune.errors import LibraryError, NoAlgorithmWorked, NotTuned, summary
-from convtune.integrations.jax import handler, plans
+from convtune.integrations.jax import handler, plans, upcoming
 from convtune.integrations.jax.contest import hold_contest, trial_context
 from convtune.integrations.jax.convolution import Convolution, Rerouted
 from convtune.problem import Problem
@@ -99,10 +99,7 @@ class _Choice:
     ) -> None:
         self._convolution, self._devices, self._settings = convolution, devices, settings
         self._device = next(iter(devices))
-        self._field = [
-            (reading, convolution.problem(reading, self._device))
-            for reading in convolution.readings()
-        ]
+        self._field = convolution.field(self._device)
         self._plans: dict[Problem, plans.Installed | None] = {}
 
     def make(self) -> Rerouted | None:
@@ -133,6 +130,7 @@ class _Choice:
         with decisions.measuring(first, settings), progress.notice_if_slow(first, settings):
             # The decisions that are made on the way count their own time.
             started = time.perf_counter() - state.stats().tuning_seconds
+            upcoming.compile_kernels(self._convolution, self._device, settings)
             device = self._devices[self._device]
             verdict = hold_contest(
                 self._convolution, self._field, self._plan, device, settings.effort

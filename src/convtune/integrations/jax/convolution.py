@@ -74,6 +74,9 @@ class Convolution:
         tf32 = lax.Precision.HIGHEST not in self.precision and not is_forbidden
         return reading.problem(device, tf32=tf32)
 
+    def field(self, device: torch.device) -> list[tuple[Reading, Problem]]:
+        return [(reading, self.problem(reading, device)) for reading in self.readings()]
+
     def by_xla(self, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
         general = self.general
         axes = zip(general.dimensions.rhs[2:], general.reversal, strict=True)

@@ -4,11 +4,18 @@ JAX lowers one equation at a time, but has traced the whole program by then. Thi
 a trace may never be lowered, and it does not show which filters come from a reverse.
 """
 
+import contextlib
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
+from convtune.errors import InvalidProblem
 from convtune.integrations.jax.convolution import Convolution
+from convtune.integrations.jax.outclassed import outclassed
+from convtune.problem import Problem
+from convtune.runtime import ahead
 from convtune.settings import Settings
 
 _MOST_NOTES = 512
@@ -42,14 +49,25 @@ def lowered(arrays: Sequence[Any], parameters: Mapping[str, Any], settings: Sett
         _notes.pop(_note(arrays, parameters, settings), None)
 
 
-def take(settings: Settings) -> list[Convolution]:
-    """Those traced under these settings, in order. Each is given once."""
+def compile_kernels(current: Convolution, device: torch.device, settings: Settings) -> None:
+    """Starts on those of `current`, then of all that were traced under the same settings."""
     with _lock:
         notes = [note for note in _notes if note.settings == settings]
         for note in notes:
             del _notes[note]
-    found = (Convolution.of(note.arrays, dict(note.parameters)) for note in notes)
-    return [convolution for convolution in found if convolution is not None]
+    problems = _problems(current, device, settings)
+    for note in notes:
+        with contextlib.suppress(InvalidProblem):  # Such as symbolic padding, in an export.
+            if convolution := Convolution.of(note.arrays, dict(note.parameters)):
+                problems += _problems(convolution, device, settings)
+    for problem in dict.fromkeys(problems):
+        ahead.compile_ahead(problem, settings)
+
+
+def _problems(convolution: Convolution, device: torch.device, settings: Settings) -> list[Problem]:
+    field = convolution.field(device)
+    passed_over = outclassed(field, settings.effort) if field else {}
+    return [problem for index, (_, problem) in enumerate(field) if index not in passed_over]
 
 
 def _note(arrays: Sequence[Any], parameters: Mapping[str, Any], settings: Settings) -> _Note:
