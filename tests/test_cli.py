@@ -195,6 +195,14 @@ def test_tune_goes_on_after_a_failure(tune, monkeypatch, error):
     assert re.search(r"Failed: \[bold\]one.* it broke", out)
 
 
+@pytest.mark.filterwarnings("ignore::convtune.ConvtuneWarning")
+def test_a_line_above_the_progress_bar_stays_whole(tune, monkeypatch):
+    pretend_terminal(monkeypatch, 40)
+    convtune.register("mine")(lambda *_: print("word " * 30 + "end", file=sys.stderr))
+
+    assert "word " * 30 + "end" in tune()[2]
+
+
 def test_ctrl_c_keeps_what_is_done(tune, monkeypatch):
     with monkeypatch.context() as patch:
         raise_on(patch, "backward_input", KeyboardInterrupt())

@@ -78,7 +78,8 @@ def work_through(
 @contextlib.contextmanager
 def _progress_bar(total: int) -> Iterator[Callable[[int, str], None] | None]:
     """None unless standard error is a terminal."""
-    console = Console(stderr=True)
+    # Lines above the bar must stay whole: a warning may hold a command to copy.
+    console = Console(stderr=True, soft_wrap=True)
     if not console.is_interactive:
         yield None
         return

@@ -30,7 +30,9 @@ def _actions(parser: argparse.ArgumentParser) -> None:
     _switch(listing, "--inner", "also list the inner problems of forms")
 
     export = action("export", "write the store to one JSON file, which holds no code")
-    export.add_argument("file", type=Path, metavar="FILE", help="the file to write")
+    export.add_argument(
+        "file", type=Path, metavar="FILE", help="the file to write, or - to print it"
+    )
     _switch(export, "--this-machine", "leave out what does not hold on this machine")
 
     merge = action("import", "merge exports into the store", dry_run=True)

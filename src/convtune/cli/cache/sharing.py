@@ -22,6 +22,9 @@ def export(options: Namespace, settings: Settings) -> int:
     chosen = [entry for entry in found if not (options.this_machine and entry.stale)]
     contents = exchange.contents_of(chosen, rules.load(folder))
     text = exchange.text_of(contents)
+    if str(path) == "-":
+        print(text, end="")
+        return status.OK
     try:
         # A slip such as `export train.py` must not cost that file.
         if path.exists() and not exchange.may_replace(path):

@@ -27,6 +27,7 @@ class Roster:
         self._board, self._size, self._timeout = board, launch.size, timeout
         self.me = Member(launch.rank, uuid.uuid4().hex.encode(), team)
         self.present = [self.me]  # In the order of their ranks, as of the last look.
+        self.awaited = list(range(launch.size))  # Never heard from, but they may still come.
         self._heard = dict.fromkeys(range(launch.size), (b"", time.monotonic()))
         self._beats = itertools.count()
         self._is_leaving = threading.Event()
@@ -37,12 +38,6 @@ class Roster:
     @property
     def teammates(self) -> list[Member]:
         return [member for member in self.present if member.team == self.me.team]
-
-    @property
-    def awaits_more(self) -> bool:
-        """Whether a rank that has never been heard from may still come."""
-        now = time.monotonic()
-        return any(not beat and now - at < self._timeout for beat, at in self._heard.values())
 
     def look(self) -> None:
         beats = self._board.get_all([f"beat/{rank}" for rank in range(self._size)])
@@ -55,6 +50,8 @@ class Roster:
             elif len(words := beat.split()) == 3 and now - self._heard[rank][1] < self._timeout:
                 present.append(Member(rank, words[0], words[1]))
         self.present = present
+        heard = self._heard.items()
+        self.awaited = [rank for rank, (beat, at) in heard if not beat and now - at < self._timeout]
 
     def is_here(self, token: bytes) -> bool:
         return any(member.token == token for member in self.present)

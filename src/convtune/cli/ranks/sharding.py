@@ -87,7 +87,7 @@ class Shard:
             others = roster.present if board.is_host else roster.teammates
             # The host waits for this rank in turn.
             waiting = [m for m in others if m != roster.me and (m.rank or self._launch.has_agent)]
-            if not waiting and not (board.is_host and roster.awaits_more):
+            if not waiting and not (board.is_host and roster.awaited):
                 return
             time.sleep(_IDLE_SECONDS)
 
@@ -143,9 +143,12 @@ class Shard:
 
     def _is_first(self, without_host: bool) -> bool:
         """By the last look at the board. A rank that never saw it answers for itself."""
-        members = self._roster.teammates if self._roster else []
-        others = [member.rank for member in members if member.rank or not without_host]
-        return self._launch.rank <= min(others, default=self._launch.rank)
+        if self._roster is None:
+            return True
+        ranks = {member.rank for member in self._roster.teammates}
+        if without_host:  # One that was still awaited may have come since, and will report too.
+            ranks = {*ranks, *self._roster.awaited} - {0}
+        return self._launch.rank <= min(ranks, default=self._launch.rank)
 
     def _print(self, report: Callable[[Batch[Tuned]], None]) -> None:
         self._has_printed = True
