@@ -14,13 +14,13 @@ from torch import nn
 
 import convtune
 from convtune import Problem
-from convtune.backends import registry
+from convtune.backends import registry, stock
 from convtune.backends.base import Operands
-from convtune.integrations.torch import kernels
+from convtune.integrations.torch import kernels, streams
 from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving
 from convtune.settings import Settings
 from convtune.store.folder import Store
-from convtune.tuning import search, timing
+from convtune.tuning import search, timing, watch
 
 WEIGHT = torch.randn(4, 4, 3)
 
@@ -48,7 +48,6 @@ def mine(monkeypatch):
     lengths = []
     monkeypatch.setattr(search, "timer_for", lambda device: Clock())
     monkeypatch.setattr(registry, "BUILT_IN", (registry.DEFAULT,))
-    monkeypatch.setattr(guessing, "among_libraries", lambda *a: guessing._glance(*a, [], 0))
 
     @convtune.register("mine")
     def winner(problem, a, b, out):
@@ -144,8 +143,9 @@ def test_a_share_of_one_tunes_every_size_at_first_sight(mine, counts):
 
 def test_a_form_is_borrowed_with_its_whole_chain_and_tunes_no_inner_problem(device, store):
     problem = Problem((2, 3, 20, 20), (8, 3, 4, 4), stride=2, device=device, tf32=True)
-    trial = convtune.profile(problem, "space_to_depth", effort="thorough")
-    stored, other = Store(store).count(), problem.replace(input=(3, 3, 24, 22))
+    with favouring("cudnn", "im2col"):
+        trial = convtune.profile(problem, "space_to_depth", effort="thorough")
+    stored, other = Store(store).count(), problem.replace(input=(3, 3, 20, 20))
 
     decision = guessing.borrow(other, Settings.of(effort="thorough"), [trial])
 
@@ -191,6 +191,66 @@ def test_a_size_seen_once_in_a_stream_costs_no_problem(mine, monkeypatch, launch
         monkeypatch.setattr(kernels, "Sketch", None)
         convolve(300)
         assert not is_served_by(mine, 301)
+
+
+@pytest.fixture
+def slow_default(monkeypatch):
+    """PyTorch takes a second over every call. Lists the lengths that it ran."""
+    clock, lengths = Time(), []
+
+    def slowly(real, position):
+        def run(*arguments):
+            if not decisions.is_inside_convtune() or watch.current() is not watch._IDLE:
+                lengths.append(arguments[position].shape[-1])
+            clock.now += not decisions.is_inside_convtune()
+            return real(*arguments)
+
+        return run
+
+    monkeypatch.setattr(kernels, "time", clock)
+    monkeypatch.setattr(streams, "PREDICTABLE_DEVICES", ("cpu", "cuda"))
+    monkeypatch.setattr(stock, "convolution", slowly(stock.convolution, 0))
+    monkeypatch.setattr(stock, "convolution_backward", slowly(stock.convolution_backward, 1))
+    return lengths
+
+
+@pytest.mark.usefixtures("exact_float32")
+@pytest.mark.parametrize(
+    ("function", "arrange"),
+    [
+        (lambda *t: F.conv1d(*t, stride=2, padding=1), lambda x: x[:, :, 0].contiguous()),
+        (lambda *t: F.conv2d(*t, dilation=2), lambda x: x.to(memory_format=torch.channels_last)),
+        (lambda *t: F.conv_transpose2d(*t, stride=2, output_padding=1), lambda x: x),
+    ],
+    ids=["1-D", "channels-last", "transposed"],
+)
+def test_where_new_sizes_cost_pytorch_more_than_a_loan_it_sees_none(
+    slow_default, monkeypatch, device, function, arrange
+):
+    lenders = [registry.named(name) for name in ("pytorch", "im2col", "direct")]
+    monkeypatch.setattr(registry, "BUILT_IN", tuple(lenders))
+    for each in lenders:
+        monkeypatch.setattr(each, "fastest_possible", lambda problem: 0.0)
+
+    def tensors(length):
+        torch.manual_seed(length)
+        x = arrange(torch.randn(2, 8, 6, length, device=device))
+        w = arrange(torch.randn(8, 8, 3, 3, device=device))
+        return x, w, torch.randn(8, device=device)
+
+    with convtune.enabled(tuning_share=0, background=False):
+        for length in range(20, 36):
+            results(function, *tensors(length))
+        slow_default.clear()
+        got = results(function, *tensors(41))
+        assert slow_default == []
+        x, w, bias = tensors(42)
+        for bad in [(arrange(torch.randn(2, 7, 6, 42).to(x)), w, bias), (x, w, bias[1:])]:
+            with pytest.raises(RuntimeError, match="Given"):
+                function(*bad)
+
+    wanted = results(function, *tensors(41))
+    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-3, check_stride=True)
 
 
 def test_plans_in_memory_are_bounded_but_outlive_the_tables_while_in_use(launcher, monkeypatch):

@@ -17,6 +17,11 @@ Caveat = Literal["glanced", "borrowed", "disturbed", "memory", "suspect"]
 _LINK = re.compile(r"(\w+)(?:\((\w+=-?\d+(?: \w+=-?\d+)*)\))?", re.ASCII)
 
 
+def links_of(chain: str) -> list[str]:
+    """The labels in it. A split has several chains inside."""
+    return re.split(", then | and ", chain)
+
+
 class Failure(str):
     """Why a candidate is out: the message, with its kind attached."""
 

@@ -10,7 +10,7 @@ import torch
 
 from convtune.decision import Config
 from convtune.layouts import from_vectors
-from convtune.problem import Problem
+from convtune.problem import THIN_CHANNELS, Problem
 from convtune.settings import Effort
 
 
@@ -139,6 +139,14 @@ def not_meant_for(algorithm: Algorithm, problem: Problem) -> Declined | None:
     if problem.vectored and not algorithm.takes_vectors:
         return Declined("does not read vectors of four channels; it follows the form unvectored")
     return None
+
+
+def cudnn_may_add_zeros(problem: Problem) -> bool:
+    """Its tensor-core kernels fill their tiles with zero weights, which then meet data."""
+    is_strided_gradient = problem.direction == "backward_input" and max(problem.stride) > 1
+    is_narrow = problem.groups > 1 or problem.weight[1] < THIN_CHANNELS
+    applies = problem.device.type == "cuda" and problem.direction != "backward_filter"
+    return applies and problem.dtype != torch.int8 and (is_narrow or is_strided_gradient)
 
 
 def not_on_nvidia(problem: Problem) -> Declined | None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from convtune import torch_flags
 from convtune.arguments import pad_amounts
 from convtune.backends import stock
-from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan
+from convtune.backends.base import Algorithm, Declined, Limits, Operands, Plan, cudnn_may_add_zeros
 from convtune.backends.finishing import finish
 from convtune.decision import Config
 from convtune.epilogue import PLAIN
@@ -27,7 +27,7 @@ class PyTorch(Algorithm):
         return _against_flags(problem, limits) or [{}]
 
     def prepare(self, problem: Problem, config: Config, limits: Limits) -> Plan | Declined:
-        return _against_flags(problem, limits) or stock_plan(problem)
+        return _against_flags(problem, limits) or _marked(stock_plan(problem), problem)
 
 
 class PyTorchOtherLayout(Algorithm):
@@ -50,13 +50,18 @@ class PyTorchOtherLayout(Algorithm):
                 f"needs {problem.bytes_moved} bytes of workspace for its copies, "
                 f"and the limit is {limits.workspace_bytes}"
             )
-        return _OtherLayoutPlan(problem)
+        return _marked(_OtherLayoutPlan(problem), problem)
 
     def fastest_possible(self, problem: Problem) -> float:
         # Every tensor is read or written twice more. No library runs groups near the floor.
         hardware = hardware_of(problem.device)
         running = hardware.floor(problem) * (1 if problem.groups == 1 else 3)
         return 2 * problem.bytes_moved / hardware.bandwidth + running
+
+
+def _marked(plan: Plan, problem: Problem) -> Plan:
+    plan.spreads_nan = cudnn_may_add_zeros(problem)
+    return plan
 
 
 def _reads_input(axis: Axis) -> bool:

@@ -2,11 +2,15 @@
 
 import contextlib
 import math
+import statistics
 import time
+from collections import deque
 from collections.abc import Iterator
 
 _HEAD_START_SECONDS = 10.0  # As if the program had run this long already.
 _MOST_SAVED_SECONDS = 200.0  # Of run time, so that a long calm does not end in a long stall.
+_REMEMBERED = 9
+_FIRST_BORROWING_GUESS = 0.008
 
 
 class Budget:
@@ -34,3 +38,16 @@ class Budget:
         finally:
             earliest = max(self.even_at, started - _MOST_SAVED_SECONDS)
             self.even_at = earliest + (time.monotonic() - started) / self._share
+
+
+class Pace:
+    """For one layer: what a new size costs the default, and what it costs to borrow instead."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.default_seconds = deque([0.0] * 3, _REMEMBERED)
+        self.borrowing_seconds = deque([_FIRST_BORROWING_GUESS] * 3, _REMEMBERED)
+
+    @property
+    def borrowing_pays(self) -> bool:
+        return statistics.median(self.default_seconds) > statistics.median(self.borrowing_seconds)

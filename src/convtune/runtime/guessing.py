@@ -1,12 +1,10 @@
 """A checked decision in milliseconds: the default against a few guesses, with nothing compiled."""
 
-import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 
 from convtune.backends import registry
-from convtune.backends.base import Limits
 from convtune.backends.cudnn.engines import CompiledEngines, Engines
 from convtune.backends.kernels import loading
 from convtune.decision import Decision, Failure, Trial
@@ -20,40 +18,76 @@ from convtune.tuning.trial import Candidate
 
 _LIBRARY_GUESSES = 3
 _MOST_LENT = 3
+_DEFAULT = Trial(registry.DEFAULT.name)
+
+# The first so many of these guesses that can run with what is compiled already.
+_Preparer = Callable[[Iterable[Trial], int], list[Candidate]]
 
 
 def worth_lending(decision: Decision) -> tuple[Trial, ...]:
-    """The winner, then other algorithms' best, in case its configuration fits no other size."""
+    """The winner, then other algorithms' best, in case its configuration fits no other size.
+
+    A library's engine fits nearly any size, and needs nothing compiled.
+    """
     leaders = {decision.best.algorithm: decision.best}
     for trial in sorted((t for t in decision.trials if t.ok), key=lambda trial: trial.cost):
         leaders.setdefault(trial.algorithm, trial)
-    return tuple(leaders.values())[:_MOST_LENT]
+    return tuple(
+        trial
+        for rank, trial in enumerate(leaders.values())
+        if rank < _MOST_LENT or trial.algorithm == Engines.name
+    )
 
 
-def borrow(problem: Problem, settings: Settings, lent: Sequence[Trial]) -> Decision | None:
-    """Tries the first of another size's trials that applies to this one."""
-    decision = _glance(problem, settings, lent, 1)
+def borrow(
+    problem: Problem, settings: Settings, lent: Sequence[Trial], spare_default: bool = False
+) -> Decision | None:
+    """Tries the first of another size's trials that applies to this one, against the default.
+
+    With `spare_default`, the second that applies takes the default's place.
+    """
+
+    def field(prepared: _Preparer) -> list[Candidate]:
+        if not spare_default:
+            better = takewhile(lambda trial: trial != _DEFAULT, map(_untimed, lent))
+            return [*prepared([_DEFAULT], 1), *prepared(better, 1)]
+        return prepared((trial for trial in map(_untimed, lent) if trial != _DEFAULT), 2)
+
+    decision = _glance(problem, settings, field)
     state.count(borrowed=decision is not None)
     return decision and replace(decision, caveat="borrowed")
 
 
 def among_libraries(problem: Problem, settings: Settings) -> Decision | None:
-    library = registry.named(Engines.name)
-    configs = configs_of(library, problem, decisions.limits_of(settings))
-    first = () if isinstance(configs, Failure) else configs[:_LIBRARY_GUESSES]
-    return _glance(problem, settings, [Trial(library.name, each) for each in first], len(first))
+    def field(prepared: _Preparer) -> list[Candidate]:
+        engines = [each for each in registry.BUILT_IN if each.name == Engines.name]
+        lists = (configs_of(each, problem, decisions.limits_of(settings)) for each in engines)
+        configs = [c for each in lists if not isinstance(each, Failure) for c in each]
+        first = [Trial(Engines.name, config) for config in configs[:_LIBRARY_GUESSES]]
+        return prepared([_DEFAULT, *first], 1 + len(first))
+
+    return _glance(problem, settings, field)
+
+
+def _untimed(trial: Trial) -> Trial:
+    return Trial(trial.algorithm, trial.config, inner=trial.inner)
 
 
 def _glance(
-    problem: Problem, settings: Settings, guesses: Sequence[Trial], most: int
+    problem: Problem, settings: Settings, field: Callable[[_Preparer], list[Candidate]]
 ) -> Decision | None:
-    limits, in_force = decisions.limits_of(settings), decisions.rules_of(settings.cache_dir)
-    unwanted = [CompiledEngines.name, *rules.named(in_force, "deny", problem)]
-    wanted = (g for g in guesses if not any(map(functools.partial(rules.uses, g), unwanted)))
+    def prepared(guesses: Iterable[Trial], most: int) -> list[Candidate]:
+        return list(islice(_prepared(problem, guesses, settings), most))
+
     with room.for_trials(problem), precautions.taken(settings, problem.device), trial_mode(problem):
-        candidates = list(islice(_prepared(problem, wanted, settings, limits), most))
+        if not (candidates := field(prepared)):
+            return None
+        # Only a library's result is good enough without another to compare all of it with.
+        is_alone = len(candidates) == 1
+        is_trusted = candidates[0].trial.algorithm in (_DEFAULT.algorithm, Engines.name)
+        witness = registry.DEFAULT if is_alone and not is_trusted else None
         try:
-            decision = glance(problem, candidates, limits, registry.DEFAULT)
+            decision = glance(problem, candidates, decisions.limits_of(settings), witness)
         except NoAlgorithmWorked:
             return None
     state.count(trials=len(decision.trials), seconds=decision.tuning_seconds)
@@ -61,11 +95,13 @@ def _glance(
 
 
 def _prepared(
-    problem: Problem, guesses: Iterable[Trial], settings: Settings, limits: Limits
+    problem: Problem, guesses: Iterable[Trial], settings: Settings
 ) -> Iterator[Candidate]:
+    limits, in_force = decisions.limits_of(settings), decisions.rules_of(settings.cache_dir)
+    unwanted = [CompiledEngines.name, *rules.named(in_force, "deny", problem)]
     for guess in guesses:
-        if guess.algorithm == registry.DEFAULT.name:  # It competes anyway, and beat the rest.
-            return
+        if any(rules.uses(guess, name) for name in unwanted):
+            continue
         with loading.without_compiling(loads=True) as shortage:
             candidate = chains.as_chained(problem, guess, limits)
         if shortage.sources and settings.background and settings.effort != "quick":

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from convtune.decision import Decision, Trial
 from convtune.problem import Problem
 from convtune.recent import Recent
+from convtune.runtime.budget import Pace
 from convtune.runtime.guessing import worth_lending
 
 _MOST_STEADY_SIZES = 8  # A pyramid's levels, the last batch of an epoch, and evaluation.
@@ -20,7 +21,8 @@ class Loan(NamedTuple):
 
 
 class Layer:
-    def __init__(self, stored: Iterable[Decision]) -> None:
+    def __init__(self, stored: Iterable[Decision], pace: Pace) -> None:
+        self.pace = pace
         self._sizes: set[tuple[int, ...]] = set()
         self._tuned = Recent[Problem, tuple[Trial, ...]](_MOST_LENDERS)
         self._glanced = Recent[Problem, tuple[Trial, ...]](_MOST_LENDERS)

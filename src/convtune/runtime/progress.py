@@ -22,6 +22,8 @@ def notice_if_slow(problem: Problem, settings: Settings) -> Iterator[None]:
         return
 
     def tell() -> None:
+        if _told_the_user.is_set():  # By the alarm of a tuning around this one.
+            return
         _told_the_user.set()
         notices.say(
             f"tuning convolutions for {hardware_of(problem.device).name}; each new shape is tuned "

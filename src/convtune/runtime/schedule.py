@@ -4,7 +4,7 @@
 | a layer's first size | a library winner, if kernels can compile meanwhile | in the next pass |
 | far from its other sizes | the nearest one's winner | in the next pass |
 | near another size | that one's winner | if it recurs, within the budget |
-| of a layer whose sizes keep changing | the same, within the budget | likewise |
+| of a layer whose sizes keep changing | the same, if that pays or the budget allows | likewise |
 """
 
 import atexit
@@ -26,7 +26,7 @@ from convtune.errors import NoAlgorithmWorked
 from convtune.problem import Problem
 from convtune.recent import Recent
 from convtune.runtime import ahead, decisions, guessing, state
-from convtune.runtime.budget import Budget
+from convtune.runtime.budget import Budget, Pace
 from convtune.runtime.layers import Layer
 from convtune.runtime.waiting import Waiting
 from convtune.settings import Settings
@@ -40,12 +40,12 @@ _LONGEST_PAUSE_SECONDS = 300
 class Choice(NamedTuple):
     """A decision of None means the default. After `expires`, on the monotonic clock, ask again.
 
-    `budget` is set for a layer whose sizes keep changing.
+    `pace` is set for a layer whose sizes keep changing.
     """
 
     decision: Decision | None
     expires: float = math.inf
-    budget: Budget | None = None
+    pace: Pace | None = None
 
 
 @dataclass
@@ -163,8 +163,8 @@ class _Schedule:
         size.decision = decision or size.decision
         if problem in self.waiting or self._is_deterministic:
             return Choice(size.decision, size.paused_until)
-        budget = self._budget if self._layer(problem).is_changing else None
-        return Choice(size.decision, max(self._budget.even_at, size.paused_until), budget)
+        layer, expires = self._layer(problem), max(self._budget.even_at, size.paused_until)
+        return Choice(size.decision, expires, layer.pace if layer.is_changing else None)
 
     def finish(self) -> None:
         if not (problems := self.waiting.problems()):
@@ -194,6 +194,12 @@ class _Schedule:
         is_steady = self._settings.tuning_share == 1 or not self._layer(problem).is_changing
         if size.calls == 1 and is_steady:
             return self._greet(problem, size, may_wait)
+        if size.calls == 1 and (pace := self._layer(problem).pace).borrowing_pays:
+            started = time.monotonic()
+            decision = self._borrow(problem, size, spare_default=True)
+            # If it fails, the default's time comes on top.
+            pace.borrowing_seconds.append(time.monotonic() - started if decision else math.inf)
+            return decision
         if size.calls >= _RECURRING_CALLS and self._budget.has_credit:
             with self._budget.spending():
                 return self._tune(problem)
@@ -243,14 +249,16 @@ class _Schedule:
             return decisions.keep(decision, self._settings)
         return self._tune(problem)
 
-    def _borrow(self, problem: Problem, size: _Size) -> Decision | None:
+    def _borrow(
+        self, problem: Problem, size: _Size, spare_default: bool = False
+    ) -> Decision | None:
         loan = self._layer(problem).loan_for(problem)
         is_measured = size.decision is not None and not size.decision.is_a_guess
         is_ruled = decisions.has_rules_for(problem, self._settings)
         if loan is None or loan.trials == size.lent or is_measured or is_ruled:
             return None
         size.lent = loan.trials
-        return guessing.borrow(problem, self._settings, loan.trials)
+        return guessing.borrow(problem, self._settings, loan.trials, spare_default)
 
     def _tune(self, problem: Problem) -> Decision:
         self.waiting.remove(problem)
@@ -287,5 +295,5 @@ class _Schedule:
     def _layer(self, problem: Problem) -> Layer:
         if (layer := self._layers.get(problem.layer)) is None:
             stored = decisions.other_sizes(problem, self._settings)
-            layer = self._layers.put(problem.layer, Layer(stored))
+            layer = self._layers.put(problem.layer, Layer(stored, Pace(self._budget)))
         return layer

@@ -14,7 +14,7 @@ from convtune.decision import Trial
 from convtune.errors import LibraryError, NoAlgorithmWorked, Unsupported, summary
 from convtune.problem import Problem
 from convtune.runtime import decisions, schedule
-from convtune.runtime.budget import Budget
+from convtune.runtime.budget import Pace
 from convtune.settings import Settings
 from convtune.tuning.search import best_of, run_trials, trial_mode
 from convtune.tuning.trial import is_out_of_memory
@@ -24,7 +24,7 @@ from convtune.tuning.trial import is_out_of_memory
 class Served:
     """`lean` prepares the winner without workspace. A plan asked for by name is `insisted`.
 
-    `expires` and `budget` are those of its schedule.Choice.
+    `expires` and `pace` are those of its schedule.Choice.
     """
 
     problem: Problem
@@ -33,7 +33,7 @@ class Served:
     insisted: bool = False
     deterministic: bool = False
     expires: float = math.inf
-    budget: Budget | None = None
+    pace: Pace | None = None
 
     @property
     def is_current(self) -> bool:
@@ -87,13 +87,13 @@ def serve(problem: Problem, settings: Settings, may_wait: bool = False) -> Serve
     With `may_wait`, the full tuning of a new layer can be left to a later call.
     """
     try:
-        decision, expires, budget = schedule.choose(problem, settings, may_wait)
+        decision, expires, pace = schedule.choose(problem, settings, may_wait)
     except Exception as error:
         if not (isinstance(error, NoAlgorithmWorked) or is_out_of_memory(error)):
             raise
         notices.warn_once("untuned", f"PyTorch runs this convolution untuned. {error}")
-        decision, expires, budget = schedule.Choice(None)
-    served = replace(untuned(problem, settings), expires=expires, budget=budget)
+        decision, expires, pace = schedule.Choice(None)
+    served = replace(untuned(problem, settings), expires=expires, pace=pace)
     if decision is None:
         return served
     limits = replace(decisions.limits_of(settings), effort=decision.effort)

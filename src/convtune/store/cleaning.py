@@ -17,7 +17,7 @@ _PLACES = {  # A glob for the folders, and patterns for the folder and for the f
     "verdict": ("verdicts/*/*/", rf"verdicts/v\d+/{_HASH}", rf"{_HASH}\.json"),
     "index": ("sizes/*/*/", rf"sizes/v\d+/{_HASH}", rf"{_HASH}\.txt"),
     "rule": ("rules/*/", r"rules/v\d+", rf"{_HASH}\.json"),
-    "note": ("crashes/*/", r"crashes/v\d+", r"\w*-\d+-[0-9a-f]{32}(\.heeded)*\.json"),
+    "note": ("crashes/*/", r"crashes/v\d+", r"\w*-\d+-[0-9a-f]{32}(\.heeded)*\.note"),
     "kernel": ("kernels/", "kernels", r"[0-9a-f]{32}\.bin"),
     "library": ("", r"\.", r"(launcher|handler)-[0-9a-f]{16}\.so"),
 }

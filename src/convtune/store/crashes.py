@@ -7,6 +7,7 @@ process may simply have been killed.
 import contextlib
 import faulthandler
 import json
+import mmap
 import os
 import socket
 import threading
@@ -22,6 +23,7 @@ from convtune.store import record
 FORMAT = 1
 
 _SILENT_SECONDS = 600  # After this long on one candidate, another host's process counts as dead.
+_LINE_BYTES = 2047
 _HEEDED = ".heeded"
 
 
@@ -71,7 +73,7 @@ def folder(cache_dir: Path) -> Path:
 def deaths(cache_dir: Path) -> list[Death]:
     """The notes of processes that are gone."""
     try:
-        paths = sorted(folder(cache_dir).glob("*.json"))
+        paths = sorted(folder(cache_dir).glob("*.note"))
     except OSError:
         paths = []
     return [*reported, *filter(None, map(_death_in, paths))]
@@ -109,7 +111,7 @@ def is_litter(path: Path) -> bool:
 def _notes_of(cache_dir: Path, process: int, start: str | None) -> Iterator[Path]:
     """Process numbers come round again, in containers on every run. `start` tells them apart."""
     with contextlib.suppress(OSError):
-        for path in sorted(folder(cache_dir).glob(f"{_host()}-{process}-*.json")):
+        for path in sorted(folder(cache_dir).glob(f"{_host()}-{process}-*.note")):
             with contextlib.suppress(OSError, ValueError, RecursionError):
                 writer = json.loads(path.read_text(errors="replace").partition("\n")[0])
                 if start in (None, record.optional(writer, "start", str)):
@@ -120,9 +122,10 @@ class Notebook:
     """One thread's note. No fault of the disk stops the program."""
 
     def __init__(self, cache_dir: Path) -> None:
-        self._path = folder(cache_dir) / f"{_host()}-{os.getpid()}-{uuid.uuid4().hex}.json"
+        self._path = folder(cache_dir) / f"{_host()}-{os.getpid()}-{uuid.uuid4().hex}.note"
         self._writer = {"host": _host(), "process": os.getpid(), "start": start_of(os.getpid())}
         self._file: int | None = None
+        self._line: mmap.mmap | None = None  # Mapped, as a tuning writes hundreds of notes.
         self.note: Note | None = None
         self.is_sealed = False
 
@@ -130,13 +133,19 @@ class Notebook:
     def opened(self) -> Iterator[None]:
         with contextlib.suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+            # Written first, or a full disk would show only as a fault on the mapping.
+            if os.write(self._file, b" " * _LINE_BYTES + b"\n") > _LINE_BYTES:
+                self._line = mmap.mmap(self._file, _LINE_BYTES)
         try:
             with _fatal_signals_to(self._file):
                 yield
         finally:
             if self.note is not None:
                 self.write(None)
+            if self._line is not None:
+                self._line.close()
+                self._line = None
             if self._file is not None:
                 with contextlib.suppress(OSError):
                     os.close(self._file)
@@ -150,22 +159,17 @@ class Notebook:
         self.note = note
         for listen in listeners:
             listen(note)
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                os.ftruncate(self._file, 0)
-        if note is not None:
-            self._append(json.dumps({"format": FORMAT} | vars(note) | self._writer) + "\n")
+        if self._line is not None:
+            text = json.dumps({"format": FORMAT} | vars(note) | self._writer) if note else ""
+            self._line[:] = text.encode()[:_LINE_BYTES].ljust(_LINE_BYTES)
 
     def seal(self, proof: str) -> None:
         """Keeps the present note, for a fault that the process outlives but its device does not."""
         if not self.is_sealed and self.note is not None:
-            self._append(proof)
             self.is_sealed = True
-
-    def _append(self, text: str) -> None:
-        if self._file is not None:
-            with contextlib.suppress(OSError):
-                os.write(self._file, text.encode())
+            if self._file is not None:
+                with contextlib.suppress(OSError):
+                    os.write(self._file, proof.encode())
 
 
 def encode(note: Note) -> dict[str, Any]:
@@ -200,7 +204,7 @@ def _fatal_signals_to(file: int | None) -> Iterator[None]:
 
 
 def _death_in(path: Path) -> Death | None:
-    """None also for a note that is cut short: its writer was between two candidates."""
+    """None also for a blank note: its writer was between two candidates."""
     try:
         line, _, rest = path.read_text(errors="replace").partition("\n")
         record.check_format(data := json.loads(line), FORMAT)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from convtune import notices
 from convtune.arguments import one_of
-from convtune.decision import Decision, Failure, Trial
+from convtune.decision import Decision, Failure, Trial, links_of
 from convtune.errors import summary
 from convtune.files import replacing
 from convtune.problem import Problem
@@ -86,7 +86,7 @@ def named(rules: Iterable[Rule], kind: Kind, problem: Problem) -> list[str]:
 
 def uses(trial: Trial, algorithm: str) -> bool:
     """Whether it is this algorithm, or a form around it."""
-    links = (trial.inner or "").split(", then ")
+    links = links_of(trial.inner or "")
     inside = any(link == algorithm or link.startswith(f"{algorithm}(") for link in links)
     return trial.algorithm == algorithm or inside
 

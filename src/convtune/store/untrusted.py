@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from convtune.decision import Trial
+from convtune.decision import Trial, links_of
 from convtune.store import record
 from convtune.store.key import Key
 
@@ -71,7 +71,7 @@ def check_trials(trials: Iterable[Trial], key: Key) -> None:
         for name in trial.config:
             _check(_NAME, "a parameter's name", name)
         if trial.inner is not None and trial.inner not in registered:
-            for link in re.split(", then | and ", trial.inner):  # A split has several inside.
+            for link in links_of(trial.inner):
                 if link not in registered:
                     _check(_LINK, "a link of a chain", link)
 

@@ -75,12 +75,12 @@ def search(
 
 
 def glance(
-    problem: Problem, guesses: Sequence[Candidate], limits: Limits, witness: Algorithm
+    problem: Problem, guesses: Sequence[Candidate], limits: Limits, witness: Algorithm | None
 ) -> Decision:
     """The best of a few prepared candidates, checked in full but timed only briefly."""
     started = time.perf_counter()
-    with _searching(problem, [witness], limits, witness) as searching:
-        trials = searching.glance(witness, guesses)
+    with _searching(problem, [], limits, witness) as searching:
+        trials = searching.glance(guesses)
     return _decision(problem, trials, limits, started, "glanced")
 
 
@@ -190,8 +190,8 @@ class _Search:
         self._probe_winners()
         return tuple(candidate.trial for candidate in self._candidates)
 
-    def glance(self, default: Algorithm, guesses: Sequence[Candidate]) -> tuple[Trial, ...]:
-        for candidate in [watched_prepare(default, self._problem, {}, self._limits), *guesses]:
+    def glance(self, guesses: Sequence[Candidate]) -> tuple[Trial, ...]:
+        for candidate in guesses:
             self._examine(candidate)
         self._probe_winners()
         return tuple(candidate.trial for candidate in self._candidates)

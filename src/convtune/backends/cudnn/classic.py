@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from convtune.backends.base import Algorithm, Declined, Limits, Plan
+from convtune.backends.base import Algorithm, Declined, Limits, Plan, cudnn_may_add_zeros
 from convtune.backends.containment import spreading_objection
 from convtune.backends.cudnn import library as cudnn
 from convtune.backends.kernels.bias import plan_with_bias
@@ -50,7 +50,6 @@ _DEFAULT_MATH, _TENSOR_CORE_MATH, _FMA_MATH = 0, 1, 3
 class Classic(Algorithm):
     def __init__(self, name: str) -> None:
         self.name = name
-        self._spreads_nan = name.startswith(("FFT", "WINOGRAD"))
 
     def configs(self, problem: Problem, limits: Limits) -> Sequence[Config] | Declined:
         # As cheap as any other way to ask cuDNN. At quick effort, the bias compiles nothing.
@@ -71,7 +70,7 @@ class Classic(Algorithm):
             return Declined(f"cuDNN does not run it on this problem: {error}")
         calls = described.calls(number, workspace)
         plan = plan_with_bias(problem, calls, workspace, limits, owns=described)
-        plan.spreads_nan = self._spreads_nan
+        plan.spreads_nan = self._spreads_nan(problem)
         return plan
 
     def fastest_possible(self, problem: Problem) -> float:
@@ -79,10 +78,16 @@ class Classic(Algorithm):
             return problem.groups * _FFT_SECONDS_A_GROUP
         return cudnn.fastest_without_tensor_cores(problem) if self.name in _GENERAL else 0.0
 
+    def _spreads_nan(self, problem: Problem) -> bool:
+        has_tiles = self.name in ("IMPLICIT_PRECOMP_GEMM", "ALGO_1") and cudnn_may_add_zeros(
+            problem
+        )
+        return has_tiles or self.name.startswith(("FFT", "WINOGRAD"))
+
     def _objection(self, problem: Problem, limits: Limits) -> Declined | None:
         if self.name in _GENERAL and (declined := cudnn.too_slow_to_try(problem)):
             return declined
-        if declined := spreading_objection(self._spreads_nan, limits):
+        if declined := spreading_objection(self._spreads_nan(problem), limits):
             return declined
         names = _INTERFACES[problem.direction].algorithms
         largest = max(map(math.prod, problem.shapes))

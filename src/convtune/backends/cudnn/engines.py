@@ -78,7 +78,7 @@ class Engines(Algorithm):
             ready = AligningPlan(problem, graph.calls(plan), workspace, owns=plan)
         else:
             ready = plan_with_bias(problem, graph.calls(plan), workspace, limits, owns=plan)
-        ready.spreads_nan = engine.spreads_nan
+        ready.spreads_nan = engine.spreads_nan(problem)
         return ready
 
     def refine(
@@ -137,7 +137,7 @@ class Engines(Algorithm):
             "uses TF32, which is off": strict_float32 and Note.TENSOR_CORE in engine.notes,
             "is not deterministic": limits.deterministic and Note.NONDETERMINISTIC in engine.notes,
             "spreads NaN beyond its window, and contain_nan is on": (
-                limits.contain_nan and engine.spreads_nan
+                limits.contain_nan and engine.spreads_nan(problem)
             ),
             "is non-fused Winograd, which is off": (
                 not limits.winograd_nonfused and bool(NONFUSED_WINOGRAD & engine.notes)

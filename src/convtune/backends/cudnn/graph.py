@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from convtune.backends.base import cudnn_may_add_zeros
 from convtune.backends.cudnn import descriptors as d
 from convtune.backends.cudnn import library as cudnn
 from convtune.backends.cudnn.descriptors import Attribute, Descriptor, Kind
@@ -50,8 +51,9 @@ class Engine:
     notes: frozenset[int]
     compiles: bool
 
-    @property
-    def spreads_nan(self) -> bool:
+    def spreads_nan(self, problem: Problem) -> bool:
+        if Note.TENSOR_CORE in self.notes and cudnn_may_add_zeros(problem):
+            return True
         return bool(self.notes & {Note.FFT, Note.WINOGRAD, *NONFUSED_WINOGRAD})
 
     @functools.cached_property

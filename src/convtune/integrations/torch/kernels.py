@@ -5,8 +5,9 @@ which strides the results must have, so convtune needs no copy of either set of 
 """
 
 import contextlib
+import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,18 +16,26 @@ from convtune.backends import stock
 from convtune.integrations.torch import problems
 from convtune.integrations.torch.problems import Task, Window
 from convtune.integrations.torch.routes import MOST_ROUTES, Route, Sketch, Tensors, describe
+from convtune.integrations.torch.streams import Shapes, Stream, output_shape
 from convtune.layouts import channel_sums
 from convtune.recent import Recent
 from convtune.runtime import decisions, state
-from convtune.runtime.budget import Budget
 from convtune.tuning.trial import is_out_of_memory
 
+_QUICK_SECONDS = 1e-3  # No checked loan is made in less.
+
 _routes = Recent[tuple[object, ...], Route](MOST_ROUTES)
-# For layers whose sizes keep changing: their budget, and the hashes of calls seen once.
-_changing = Recent[tuple[object, ...], Budget](MOST_ROUTES)
-_seen_once = Recent[int, bool](4 * MOST_ROUTES)
-for table in (_routes, _changing, _seen_once):
-    state.on_change(table.clear)
+_streams = Recent[tuple[object, ...], Stream](MOST_ROUTES)
+state.on_change(_routes.clear)
+state.on_change(_streams.clear)
+
+
+class _Call(NamedTuple):
+    operands: Tensors
+    weight: torch.Tensor
+    window: Window
+    tasks: Sequence[Task | None]
+    shapes: Callable[[], Shapes]  # Of the tasks' results.
 
 
 def convolution(
@@ -40,7 +49,8 @@ def convolution(
             return (stock.convolution(*operands, *window),)
 
     tasks = [problems.forward_task(window, bias is not None)]
-    route, answer = _find_route(operands, weight, window, (), tasks, by_pytorch)
+    call = _Call(operands, weight, window, tasks, lambda: [output_shape(input, weight, window)])
+    route, answer = _find_route(call, (), by_pytorch)
     if route is None or (job := route.jobs[0]) is None:
         return (answer or by_pytorch())[0], route
 
@@ -64,9 +74,11 @@ def convolution_backward(
         with _as_deterministic_as_asked():
             return stock.convolution_backward(gradient, input, weight, bias_sizes, *window, mask)
 
-    tasks = problems.backward_tasks(window, wanted)
-    extras = (*wanted, *(bias_sizes or ()))
-    route, answer = _find_route(operands, weight, window, extras, tasks, by_pytorch)
+    def shapes() -> Shapes:
+        return [tuple(t.shape) if w else None for t, w in zip(operands[1:], wanted, strict=False)]
+
+    call = _Call(operands, weight, window, problems.backward_tasks(window, wanted), shapes)
+    route, answer = _find_route(call, (*wanted, *(bias_sizes or ())), by_pytorch)
     if route is None or not any(route.jobs):
         return answer or by_pytorch(), route
 
@@ -104,12 +116,7 @@ def _as_deterministic_as_asked() -> contextlib.AbstractContextManager[None]:
 
 
 def _find_route(
-    operands: Tensors,
-    weight: torch.Tensor,
-    window: Window,
-    extras: tuple[object, ...],
-    tasks: Sequence[Task | None],
-    by_pytorch: Callable[[], Tensors],
+    call: _Call, extras: tuple[object, ...], by_pytorch: Callable[[], Tensors]
 ) -> tuple[Route | None, Tensors]:
     """The route, and PyTorch's results if they had to be computed and can serve as the answer."""
     settings = state.enabled_settings()
@@ -118,35 +125,51 @@ def _find_route(
     if torch._C._is_tracing():  # A trace would record the winner's steps, for these shapes only.
         return None, ()
     layer = (
-        describe(weight),
-        *(tuple(part) if isinstance(part, list) else part for part in window),
+        describe(call.weight),
+        *(tuple(part) if isinstance(part, list) else part for part in call.window),
         *torch_flags.snapshot(),
         extras,
     )
-    signature = (layer, *map(describe, operands))
-    route = _routes.get(signature)
+    signature = (layer, *map(describe, call.operands))
+    route, stream = _routes.get(signature), _streams.get(layer)
     if route is not None and route.is_current:
         return route, ()
+    if torch_flags.is_capturing(call.operands[0].device):
+        return None, ()
     results: Tensors = ()
-    sketch = route.sketch if route else None
+    sketch = route.sketch if route else _foreseen(call, stream)
     if sketch is None:
-        results = by_pytorch()
-        if _is_passed_over(layer, signature) or torch_flags.is_capturing(operands[0].device):
+        results = _first_sight(call, stream, by_pytorch)
+        if stream is not None and stream.passes_over(signature):
             return None, results
-        sketch = Sketch.of(operands, window, tasks, results)
+        sketch = Sketch.of(call.operands, call.window, call.tasks, results)
         if sketch.parts:
             results = ()  # Tuning needs the memory.
     route = sketch.route(settings)
     if settings is not state.enabled_settings():  # Another thread changed them meanwhile.
         return None, results
-    if budget := next((each.budget for each in route.served if each.budget), None):
-        _changing.put(layer, budget)
+    if stream is None and (paces := [each.pace for each in route.served if each.pace]):
+        _streams.put(layer, Stream(paces))
     return _routes.put(signature, route), results
 
 
-def _is_passed_over(layer: tuple[object, ...], signature: tuple[object, ...]) -> bool:
-    """In a stream of new sizes, even making a Problem of each would show in the run time."""
-    budget = _changing.get(layer)
-    if budget is None or budget.has_plenty or _seen_once.get(mark := hash(signature)):
-        return False
-    return _seen_once.put(mark, True)
+def _first_sight(call: _Call, stream: Stream | None, by_pytorch: Callable[[], Tensors]) -> Tensors:
+    started = time.monotonic()
+    results = by_pytorch()
+    if stream is not None:
+        seconds = time.monotonic() - started
+        is_avoidable = seconds > _QUICK_SECONDS and stream.learn(
+            call.operands, call.shapes(), results
+        )
+        stream.note_default(seconds if is_avoidable else 0.0)
+    return results
+
+
+def _foreseen(call: _Call, stream: Stream | None) -> Sketch | None:
+    """The sketch of a new size, if it can be had without PyTorch's kernel and that pays."""
+    if stream is None or not stream.borrowing_pays:
+        return None
+    if not (blanks := stream.blank_results(call.operands, call.shapes())):
+        return None
+    sketch = Sketch.of(call.operands, call.window, call.tasks, blanks)
+    return sketch if sketch.parts else None
