@@ -3,7 +3,7 @@
     python benchmarks/stream.py [--train] [--buckets 20]
     python benchmarks/stream.py --device cpu --dtype float32 --channels 4 --lengths 4 --longest 1
 
-Untuned PyTorch, convtune with an empty store, and cudnn.benchmark=True run one after the other,
+convtune with an empty store, untuned PyTorch and cudnn.benchmark=True run one after the other,
 a process each. The clock runs from before convtune.enable() to the end of the last call. A fourth
 process goes first: it computes the results to compare with, and so no contender has to read
 PyTorch's libraries from the disk.
@@ -22,7 +22,7 @@ from harness.agreement import worst_difference
 from harness.output import Output, mebibytes, parser_for, positive
 from harness.team import Team
 
-CONTENDERS = ["pytorch", "convtune", "benchmark"]  # The last one's limit is convtune's time.
+CONTENDERS = ["convtune", "pytorch", "benchmark"]  # The first one's time limits the others.
 RATE = 16_000
 LONGEST_OVER_SHORTEST = 15
 COMPARED = 6
@@ -124,7 +124,9 @@ def main(options: Namespace) -> int:
 
         for name in names:
             ours = results["convtune"]["seconds"] if "convtune" in results else options.timeout / 2
-            limit = options.stop_at * ours if name == "benchmark" else math.inf
+            limit = ours * {"pytorch": options.stop_pytorch_at, "benchmark": options.stop_at}.get(
+                name, math.inf
+            )
             if result := run(team, name, lengths, wanted, limit, output):
                 results[name] = result
                 output.emit("contender", describe(name, result), contender=name, **result)
@@ -148,6 +150,7 @@ if __name__ == "__main__":
         default=1.0,
         help="stop cudnn.benchmark at this multiple of convtune's time",
     )
+    parser.add_argument("--stop-pytorch-at", type=float, default=2.0, help="likewise")
     parser.add_argument("--channels", type=positive, default=512)
     parser.add_argument(
         "--dtype",

@@ -16,6 +16,7 @@ import convtune
 from convtune import Problem
 from convtune.backends import registry, stock
 from convtune.backends.base import Operands
+from convtune.backends.portable.direct import Direct
 from convtune.integrations.torch import kernels, streams
 from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving
 from convtune.settings import Settings
@@ -200,14 +201,16 @@ def slow_default(monkeypatch):
 
     def slowly(real, position):
         def run(*arguments):
-            if not decisions.is_inside_convtune() or watch.current() is not watch._IDLE:
+            is_ours = not decisions.is_inside_convtune() or watch.current() is not watch._IDLE
+            if is_ours and arguments[0].dtype == torch.float32:  # Exact results are in float64.
                 lengths.append(arguments[position].shape[-1])
             clock.now += not decisions.is_inside_convtune()
             return real(*arguments)
 
         return run
 
-    monkeypatch.setattr(kernels, "time", clock)
+    for module in (kernels, schedule):
+        monkeypatch.setattr(module, "time", clock)
     monkeypatch.setattr(streams, "PREDICTABLE_DEVICES", ("cpu", "cuda"))
     monkeypatch.setattr(stock, "convolution", slowly(stock.convolution, 0))
     monkeypatch.setattr(stock, "convolution_backward", slowly(stock.convolution_backward, 1))
@@ -253,6 +256,20 @@ def test_where_new_sizes_cost_pytorch_more_than_a_loan_it_sees_none(
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-3, check_stride=True)
 
 
+def test_a_stream_that_costs_pytorch_dearly_gets_one_tuning_to_lend_from(
+    slow_default, mine, counts, compiling, monkeypatch
+):
+    monkeypatch.setattr(registry, "BUILT_IN", (registry.DEFAULT, Direct()))
+    with convtune.enabled(tuning_share=0):
+        for length in range(200, 230):
+            convolve(length)
+        slow_default.clear()
+
+        convolve(300)
+        assert mine[-1] == 300
+        assert (slow_default, counts()[0]) == ([], 1)
+
+
 def test_plans_in_memory_are_bounded_but_outlive_the_tables_while_in_use(launcher, monkeypatch):
     library, plans = Callbacks(), []
     prepare = library.prepare
@@ -296,7 +313,7 @@ def step(model):
     model(torch.randn(2, 2, 20)).sum().backward()
 
 
-@pytest.mark.parametrize(("is_ready", "tuned"), [(True, [2, 11, 11]), (False, [2, 2, 11])])
+@pytest.mark.parametrize(("is_ready", "tuned"), [(True, [0, 11, 11]), (False, [0, 0, 11])])
 def test_a_model_is_tuned_in_its_second_pass_or_else_its_third(
     mine, counts, compiling, launcher, is_ready, tuned
 ):
@@ -313,10 +330,17 @@ def test_a_model_is_tuned_in_its_second_pass_or_else_its_third(
     assert len(mine) == 17
 
 
+def test_a_single_layer_is_tuned_at_its_second_call(mine, counts, compiling):
+    with convtune.enabled():
+        convolve(100)
+        convolve(100)
+        assert counts() == (1, 0, 0)
+
+
 def test_a_first_model_that_never_returns_does_not_hold_up_the_next(mine, counts, compiling):
     with convtune.enabled():
         step(network())
-        for _ in range(25):
+        for _ in range(30):
             convolve(100, torch.ones(5, 5, 5))
         assert is_served_by(mine, 100, weight=torch.ones(5, 5, 5))
 
@@ -335,7 +359,7 @@ def test_finish_tuning_ends_the_wait(mine, counts, compiling):
         assert counts() == (11, 0, 0)
 
 
-@pytest.mark.parametrize(("ending", "stored"), [("pass", 2), ("sys.last_value = KeyError()", 1)])
+@pytest.mark.parametrize(("ending", "stored"), [("pass", 2), ("sys.last_value = KeyError()", 0)])
 def test_a_program_of_one_pass_finishes_at_exit_unless_it_failed(ending, stored, store, device):
     run_python(f"""
 import sys, torch, convtune
@@ -344,7 +368,7 @@ schedule.COMPILING_DEVICES = ("cpu", "cuda")
 convtune.enable()
 x = torch.ones(1, 2, 9, device="{device}")
 torch.nn.Sequential(torch.nn.Conv1d(2, 4, 3), torch.nn.Conv1d(4, 4, 3)).to(x.device)(x)
-assert convtune.stats().problems_pending == 1
+assert convtune.stats().problems_pending == 2
 {ending}
 """)
 
@@ -359,7 +383,7 @@ def test_a_gpu_model_compiles_ahead_and_is_tuned_by_its_third_pass(counts, launc
     x = torch.randn(8, 8, 48, 48, device="cuda", dtype=torch.float16)
     wanted = results(model, x)
     with convtune.enabled():
-        for pending in (4, None, 0):
+        for pending in (6, None, 0):
             torch.testing.assert_close(results(model, x), wanted, rtol=2e-2, atol=2e-2)
             assert pending in (None, counts()[2])
     assert counts() == (6, 0, 0)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 _HEAD_START_SECONDS = 10.0  # As if the program had run this long already.
 _MOST_SAVED_SECONDS = 200.0  # Of run time, so that a long calm does not end in a long stall.
-_REMEMBERED = 9
+_REMEMBERED = 15
 _FIRST_BORROWING_GUESS = 0.008
+_TUNING_GUESS = 1.5
 
 
 class Budget:
@@ -31,13 +32,13 @@ class Budget:
         return time.monotonic() > self.even_at + _HEAD_START_SECONDS / 2
 
     @contextlib.contextmanager
-    def spending(self) -> Iterator[None]:
+    def spending(self, price: float = 1) -> Iterator[None]:
         started = time.monotonic()
         try:
             yield
         finally:
             earliest = max(self.even_at, started - _MOST_SAVED_SECONDS)
-            self.even_at = earliest + (time.monotonic() - started) / self._share
+            self.even_at = earliest + price * (time.monotonic() - started) / self._share
 
 
 class Pace:
@@ -45,9 +46,29 @@ class Pace:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.default_seconds = deque([0.0] * 3, _REMEMBERED)
-        self.borrowing_seconds = deque([_FIRST_BORROWING_GUESS] * 3, _REMEMBERED)
+        self._default = deque([0.0] * 3, _REMEMBERED)
+        self._default_total = 0.0
+        self._borrowing = deque([_FIRST_BORROWING_GUESS] * 3, _REMEMBERED)
+        self._was_tuned = False
 
     @property
     def borrowing_pays(self) -> bool:
-        return statistics.median(self.default_seconds) > statistics.median(self.borrowing_seconds)
+        return statistics.median(self._default) > statistics.median(self._borrowing)
+
+    @property
+    def tuning_pays(self) -> bool:
+        """Without a winner to lend, the default has by now cost about as much as a tuning."""
+        is_slow = statistics.median(self._default) > _FIRST_BORROWING_GUESS
+        has_nothing = not (self._was_tuned or self.borrowing_pays)
+        return is_slow and has_nothing and self._default_total > _TUNING_GUESS
+
+    def note_default(self, seconds: float) -> None:
+        self._default.append(seconds)
+        self._default_total += seconds
+
+    def note_borrowing(self, seconds: float) -> None:
+        self._borrowing.append(seconds)
+
+    def note_tuning(self) -> None:
+        self._was_tuned = True
+        self._borrowing.extend([_FIRST_BORROWING_GUESS] * _REMEMBERED)

@@ -7,9 +7,11 @@ from itertools import islice, takewhile
 from convtune.backends import registry
 from convtune.backends.cudnn.engines import CompiledEngines, Engines
 from convtune.backends.kernels import loading
+from convtune.backends.portable.direct import Direct
 from convtune.decision import Decision, Failure, Trial
 from convtune.errors import NoAlgorithmWorked
 from convtune.problem import Problem
+from convtune.recent import Recent
 from convtune.runtime import ahead, chains, decisions, precautions, room, state
 from convtune.settings import Settings
 from convtune.store import rules
@@ -19,6 +21,10 @@ from convtune.tuning.trial import Candidate
 _LIBRARY_GUESSES = 3
 _MOST_LENT = 3
 _DEFAULT = Trial(registry.DEFAULT.name)
+_PLAINEST = Trial(Direct.name)
+_MOST_ORDERS = 8  # For one guess. Some kernels would need another binary for nearly every size.
+
+_orders = Recent[tuple[object, ...], int](1 << 12)
 
 # The first so many of these guesses that can run with what is compiled already.
 _Preparer = Callable[[Iterable[Trial], int], list[Candidate]]
@@ -44,16 +50,21 @@ def borrow(
 ) -> Decision | None:
     """Tries the first of another size's trials that applies to this one, against the default.
 
-    With `spare_default`, the second that applies takes the default's place.
+    With `spare_default`, the next one or else tensor operations take the default's place.
     """
 
     def field(prepared: _Preparer) -> list[Candidate]:
         if not spare_default:
             better = takewhile(lambda trial: trial != _DEFAULT, map(_untimed, lent))
             return [*prepared([_DEFAULT], 1), *prepared(better, 1)]
-        return prepared((trial for trial in map(_untimed, lent) if trial != _DEFAULT), 2)
+        others = (trial for trial in map(_untimed, lent) if trial != _DEFAULT)
+        chosen = prepared(others, 2)
+        return [*chosen, *prepared([_PLAINEST], 1)] if _needs_witness(chosen) else chosen
 
     decision = _glance(problem, settings, field)
+    # Where two results differ, only the default is known to be the right one.
+    if decision and spare_default and not all(trial.ok for trial in decision.trials):
+        return None
     state.count(borrowed=decision is not None)
     return decision and replace(decision, caveat="borrowed")
 
@@ -69,6 +80,11 @@ def among_libraries(problem: Problem, settings: Settings) -> Decision | None:
     return _glance(problem, settings, field)
 
 
+def _needs_witness(field: Sequence[Candidate]) -> bool:
+    """Only a library's result is good enough without another to compare all of it with."""
+    return len(field) == 1 and field[0].trial.algorithm not in (_DEFAULT.algorithm, Engines.name)
+
+
 def _untimed(trial: Trial) -> Trial:
     return Trial(trial.algorithm, trial.config, inner=trial.inner)
 
@@ -82,10 +98,7 @@ def _glance(
     with room.for_trials(problem), precautions.taken(settings, problem.device), trial_mode(problem):
         if not (candidates := field(prepared)):
             return None
-        # Only a library's result is good enough without another to compare all of it with.
-        is_alone = len(candidates) == 1
-        is_trusted = candidates[0].trial.algorithm in (_DEFAULT.algorithm, Engines.name)
-        witness = registry.DEFAULT if is_alone and not is_trusted else None
+        witness = registry.DEFAULT if _needs_witness(candidates) else None
         try:
             decision = glance(problem, candidates, decisions.limits_of(settings), witness)
         except NoAlgorithmWorked:
@@ -105,6 +118,8 @@ def _prepared(
         with loading.without_compiling(loads=True) as shortage:
             candidate = chains.as_chained(problem, guess, limits)
         if shortage.sources and settings.background and settings.effort != "quick":
-            ahead.order(shortage.sources, problem, settings)  # For the next size.
+            key = (problem.layer, guess.chain)
+            if _orders.put(key, (_orders.get(key) or 0) + 1) <= _MOST_ORDERS:
+                ahead.order(shortage.sources, problem, settings)  # For the next size.
         if candidate.plan is not None and not shortage.sources:
             yield candidate

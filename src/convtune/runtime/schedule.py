@@ -34,6 +34,7 @@ from convtune.tuning.trial import is_out_of_memory
 
 COMPILING_DEVICES = ("cuda",)
 _RECURRING_CALLS = 8  # More than the repeated blocks of one pass usually make.
+_PRICE_OF_A_GAMBLE = 2  # Time spent on a size that may never return counts this many times.
 _LONGEST_PAUSE_SECONDS = 300
 
 
@@ -132,7 +133,6 @@ class _Schedule:
         self._budget = Budget(settings.tuning_share)
         self._layers = Recent[object, Layer](1 << 12)
         self._sizes = Recent[Problem, _Size](1 << 12)
-        self._first_filter: tuple[int, ...] | None = None
 
     def choose(self, problem: Problem, may_wait: bool) -> Choice:
         size = self._sizes.get(problem) or self._sizes.put(problem, _Size())
@@ -194,17 +194,20 @@ class _Schedule:
         is_steady = self._settings.tuning_share == 1 or not self._layer(problem).is_changing
         if size.calls == 1 and is_steady:
             return self._greet(problem, size, may_wait)
-        if size.calls == 1 and (pace := self._layer(problem).pace).borrowing_pays:
+        if (pace := self._layer(problem).pace).tuning_pays:
+            pace.note_tuning()
+            return self._tune(problem)
+        if size.calls == 1 and pace.borrowing_pays:
             started = time.monotonic()
             decision = self._borrow(problem, size, spare_default=True)
             # If it fails, the default's time comes on top.
-            pace.borrowing_seconds.append(time.monotonic() - started if decision else math.inf)
+            pace.note_borrowing(time.monotonic() - started if decision else math.inf)
             return decision
         if size.calls >= _RECURRING_CALLS and self._budget.has_credit:
             with self._budget.spending():
                 return self._tune(problem)
         if self._budget.has_credit if size.calls > 1 else self._budget.has_plenty:
-            with self._budget.spending():
+            with self._budget.spending(1 if size.calls > 1 else _PRICE_OF_A_GAMBLE):
                 return self._borrow(problem, size)
         return None
 
@@ -232,13 +235,10 @@ class _Schedule:
         return guess
 
     def _gains_by_waiting(self, problem: Problem) -> bool:
-        """The first layer has no other to compile beside, and may be the only one."""
-        self._first_filter = self._first_filter or problem.weight
         return (
             self._settings.background
             and self._settings.effort != "quick"
             and problem.device.type in COMPILING_DEVICES
-            and problem.weight != self._first_filter
             and not torch_flags.is_warming_up_for_a_graph()
         )
 

@@ -49,7 +49,8 @@ class Waiting:
             self._notice_end_of_pass(entry)
         entry.calls += 1
         is_third_pass = entry.calls > 2 * entry.calls_a_pass
-        return entry.order is not None and (is_third_pass or entry.order.is_ready)
+        is_alone = all(other.weight == problem.weight for other in self._entries)
+        return entry.order is not None and (is_third_pass or is_alone or entry.order.is_ready)
 
     def place_orders(self) -> None:
         for entry in self._entries.values():

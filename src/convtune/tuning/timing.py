@@ -1,5 +1,6 @@
 """Clocks for the GPU and the CPU."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, TypeVar
@@ -73,7 +74,7 @@ class GpuTimer:
         return result, max(self._elapsed() - host, 0.0)
 
     def sample(self, run: Callable[[], object], repeats: int, host_guess: float) -> Sample:
-        host = host_guess * repeats
+        host, least_host = host_guess * repeats, math.inf
         for _ in range(self._ATTEMPTS):
             begun = time.perf_counter()
             self._begun.record(self._stream)
@@ -84,13 +85,14 @@ class GpuTimer:
                 run()
             host = time.perf_counter() - started
             self._end.record(self._stream)
+            least_host = min(least_host, host)
             queued_in_time = not self._start.query()
             device = self._elapsed()
             delay = time.perf_counter() - begun - self._begun.elapsed_time(self._end) / 1e3
             # A run that far outlasts its own launch keeps the queue full by itself.
             if queued_in_time or device > 20 * host:
                 break
-        return Sample(device / repeats, host / repeats, delay > self._LONGEST_OWN_DELAY)
+        return Sample(device / repeats, least_host / repeats, delay > self._LONGEST_OWN_DELAY)
 
     def _elapsed(self) -> float:
         self._end.synchronize()

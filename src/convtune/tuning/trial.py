@@ -44,7 +44,7 @@ class Candidate:
     trial: Trial
     plan: Plan | None = None
     samples: list[float] = field(default_factory=list)
-    host_seconds: float = _FIRST_HOST_GUESS
+    host_seconds: float | None = None
     was_held_up: bool = False  # In its last sample.
 
     @property
@@ -160,7 +160,11 @@ class Rig:
         if (plan := candidate.plan) is None:
             return
         with self._guarding(candidate):
-            sample = self._undisturbed_sample(plan, repeats, candidate.host_seconds)
+            guess = candidate.host_seconds or _FIRST_HOST_GUESS
+            sample = self._undisturbed_sample(plan, repeats, guess)
+            # The least, as a plan that waits for the device would make each wait longer.
+            if candidate.host_seconds is not None:
+                sample = sample._replace(host=min(sample.host, candidate.host_seconds))
             candidate.samples.append(sample.device)
             candidate.host_seconds = sample.host
             candidate.was_held_up = sample.was_held_up

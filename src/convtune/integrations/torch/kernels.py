@@ -22,7 +22,7 @@ from convtune.recent import Recent
 from convtune.runtime import decisions, state
 from convtune.tuning.trial import is_out_of_memory
 
-_QUICK_SECONDS = 1e-3  # No checked loan is made in less.
+_QUICK_SECONDS = 5e-3  # No checked loan is made in less.
 
 _routes = Recent[tuple[object, ...], Route](MOST_ROUTES)
 _streams = Recent[tuple[object, ...], Stream](MOST_ROUTES)

@@ -41,11 +41,11 @@ class Stream:
 
     def note_default(self, seconds: float) -> None:
         for pace in self.paces:
-            pace.default_seconds.append(seconds / len(self.paces))
+            pace.note_default(seconds / len(self.paces))
 
     def passes_over(self, signature: object) -> bool:
         """For a size that may never come again, even making its Problem shows in the run time."""
-        if self.paces[0].budget.has_plenty:
+        if any(pace.tuning_pays or pace.budget.has_plenty for pace in self.paces):
             return False
         return not _seen_once.get(mark := hash(signature)) and _seen_once.put(mark, True)
 
