@@ -142,13 +142,13 @@ def test_spreading_is_marked_stored_and_can_be_excluded(device, direction):
         out[0] += 0 * a[0].sum()
 
     problem = PROBLEM.replace(direction=direction, device=device)
-    with favouring("spreads"):
+    with favouring("spreads", "direct"):
         convtune.tune(problem)
         decisions.forget()
         free, contained = convtune.tune(problem), convtune.tune(problem, contain_nan=True)
 
     assert (free.best.algorithm, free.best.spreads_nan) == ("spreads", True)
-    assert (contained.best.algorithm, contained.best.spreads_nan) == ("pytorch", False)
+    assert (contained.best.algorithm, contained.best.spreads_nan) == ("direct", False)
 
 
 def test_the_definition_itself_passes_every_probe():

@@ -185,13 +185,36 @@ def test_a_stream_spends_its_share_on_the_sizes_that_recur(mine, counts, monkeyp
     assert tuned == [120] if share == 0 else sorted(tuned) == [120, *common]
 
 
-def test_a_size_seen_once_in_a_stream_costs_no_problem(mine, monkeypatch, launcher):
+def test_without_credit_a_stream_stays_out_of_python(mine, monkeypatch, launcher):
+    entered, real = [], kernels._find_route
+
+    def counted(*arguments):
+        entered.append(not decisions.is_inside_convtune())
+        return real(*arguments)
+
+    def step(length):
+        torch.manual_seed(length)
+        return results(F.conv1d, torch.randn(2, 4, length), WEIGHT)
+
     with convtune.enabled(tuning_share=0):
-        for length in range(120, 129):
-            convolve(length)
+        for length in range(120, 140):
+            step(length)
         monkeypatch.setattr(kernels, "Sketch", None)
-        convolve(300)
-        assert not is_served_by(mine, 301)
+        monkeypatch.setattr(kernels, "_find_route", counted)
+        got = [step(300) for _ in range(3)]
+
+    assert sum(entered) == (0 if launcher == "native" else 6)
+    torch.testing.assert_close(got, [step(300)] * 3, rtol=0, atol=0)
+
+
+def test_any_number_of_stored_sizes_is_served_from_its_first_call(mine, counts):
+    for length in range(120, 140):
+        convtune.tune(Problem((2, 4, length), WEIGHT.shape, device="cpu"))
+
+    with convtune.enabled(tuning_share=0):
+        for length in range(120, 140):
+            convolve(length)
+            assert is_served_by(mine, length)
 
 
 @pytest.fixture

@@ -67,6 +67,7 @@ EXPORTED void convtune_install_fused(decltype(current_cuda_stream) stream_getter
 EXPORTED void convtune_reset(int is_enabled) {
   ++generation;
   routes.clear();
+  streams.clear();
   fused_routes.clear();
   enabled = is_enabled;
 }

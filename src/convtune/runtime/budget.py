@@ -3,15 +3,25 @@
 import contextlib
 import math
 import statistics
+import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from ctypes import c_double
 
 _HEAD_START_SECONDS = 10.0  # As if the program had run this long already.
 _MOST_SAVED_SECONDS = 200.0  # Of run time, so that a long calm does not end in a long stall.
 _REMEMBERED = 15
+_ENOUGH_TO_JUDGE = 8
 _FIRST_BORROWING_GUESS = 0.008
 _TUNING_GUESS = 1.5
+
+
+class _Thread(threading.local):
+    accounted = 0.0  # Seconds inside spending() blocks, so that one around them skips those.
+
+
+_thread = _Thread()
 
 
 class Budget:
@@ -19,26 +29,33 @@ class Budget:
 
     def __init__(self, share: float) -> None:
         self._share = share
-        # When the credit was, or will be, zero.
-        self.even_at = time.monotonic() - _HEAD_START_SECONDS if share else math.inf
+        # When the credit was, or will be, zero. The launcher reads it too.
+        self.even_at = c_double(time.monotonic() - _HEAD_START_SECONDS if share else math.inf)
 
     @property
     def has_credit(self) -> bool:
-        return time.monotonic() > self.even_at
+        return time.monotonic() > self.even_at.value
 
     @property
     def has_plenty(self) -> bool:
         """Enough to spend some on a size that may never come again."""
-        return time.monotonic() > self.even_at + _HEAD_START_SECONDS / 2
+        return time.monotonic() > self.even_at.value + _HEAD_START_SECONDS / 2
+
+    def _charge(self, seconds: float) -> None:
+        if self._share:
+            earliest = max(self.even_at.value, time.monotonic() - _MOST_SAVED_SECONDS)
+            self.even_at.value = earliest + seconds / self._share
 
     @contextlib.contextmanager
-    def spending(self, price: float = 1) -> Iterator[None]:
-        started = time.monotonic()
+    def spending(self, price: float = 1, before: float = 0.0) -> Iterator[None]:
+        """The innermost block's price holds. `before` is time that was spent on the way here."""
+        started, accounted = time.monotonic(), _thread.accounted
         try:
             yield
         finally:
-            earliest = max(self.even_at, started - _MOST_SAVED_SECONDS)
-            self.even_at = earliest + price * (time.monotonic() - started) / self._share
+            elapsed = time.monotonic() - started
+            self._charge(before + price * (elapsed - (_thread.accounted - accounted)))
+            _thread.accounted = accounted + elapsed
 
 
 class Pace:
@@ -61,6 +78,13 @@ class Pace:
         is_slow = statistics.median(self._default) > _FIRST_BORROWING_GUESS
         has_nothing = not (self._was_tuned or self.borrowing_pays)
         return is_slow and has_nothing and self._default_total > _TUNING_GUESS
+
+    @property
+    def needs_credit(self) -> bool:
+        """Whether it is known that nothing done for a new size would pay for itself."""
+        return len(self._default) > _ENOUGH_TO_JUDGE and not (
+            self.borrowing_pays or self.tuning_pays
+        )
 
     def note_default(self, seconds: float) -> None:
         self._default.append(seconds)

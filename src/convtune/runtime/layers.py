@@ -34,6 +34,7 @@ class Layer:
         return len(self._sizes) > _MOST_STEADY_SIZES
 
     def meet(self, problem: Problem) -> None:
+        """For a size without a final decision. Any number that have one are steady."""
         if not self.is_changing:
             self._sizes.add(problem.input)
 

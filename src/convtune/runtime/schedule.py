@@ -137,12 +137,22 @@ class _Schedule:
     def choose(self, problem: Problem, may_wait: bool) -> Choice:
         size = self._sizes.get(problem) or self._sizes.put(problem, _Size())
         size.calls += 1
-        self._meet(problem)
+        layer = self._layer(problem)
+        if not layer.is_changing or self._is_deterministic or self._settings.tuning_share == 1:
+            return self._choose(problem, size, may_wait)
+        pays = layer.pace.tuning_pays or (size.calls == 1 and layer.pace.borrowing_pays)
+        if not (pays or self._budget.has_credit):
+            return self._for_now(problem, size)
+        with self._budget.spending(0 if pays else 1):
+            return self._choose(problem, size, may_wait)
+
+    def _choose(self, problem: Problem, size: _Size, may_wait: bool) -> Choice:
         found = decisions.find(problem, self._settings)
-        if found is not None and size.calls == 1:
+        if found is not None and size.decision is None:
             state.count(hits=1)
         if found is not None and self._is_final(found):
             return self._settle(found)
+        self._meet(problem)
         size.decision = size.decision or found
         try:
             decision = self._advance(problem, size, may_wait)
@@ -163,7 +173,10 @@ class _Schedule:
         size.decision = decision or size.decision
         if problem in self.waiting or self._is_deterministic:
             return Choice(size.decision, size.paused_until)
-        layer, expires = self._layer(problem), max(self._budget.even_at, size.paused_until)
+        return self._for_now(problem, size)
+
+    def _for_now(self, problem: Problem, size: _Size) -> Choice:
+        layer, expires = self._layer(problem), max(self._budget.even_at.value, size.paused_until)
         return Choice(size.decision, expires, layer.pace if layer.is_changing else None)
 
     def finish(self) -> None:
@@ -217,12 +230,16 @@ class _Schedule:
         if size.decision is not None and size.decision.caveat != "suspect" and borrows:
             return None
         loan = layer.loan_for(problem) if borrows and size.decision is None else None
-        if loan is not None and (decision := self._borrow(problem, size)) is not None:
-            return decisions.keep(decision, settings) if loan.is_near else self._put_off(decision)
+        with self._budget.spending():  # Even without credit, as a layer has few such sizes.
+            if loan is not None and (decision := self._borrow(problem, size)) is not None:
+                return self._keep(decision) if loan.is_near else self._put_off(decision)
         can_wait = may_wait and self._gains_by_waiting(problem)
         if can_wait and (decision := guessing.among_libraries(problem, settings)) is not None:
             return self._put_off(decision)
         return self._tune(problem)
+
+    def _keep(self, borrowed: Decision) -> Decision:
+        return decisions.keep(borrowed, self._settings)
 
     def _put_off(self, guess: Decision) -> Decision:
         def place_order() -> ahead.Order:
@@ -246,7 +263,7 @@ class _Schedule:
         """Whatever serves first must go on serving, here and in every later process."""
         borrows = self._settings.tuning_share < 1 and self._layer(problem).is_changing
         if borrows and (decision := self._borrow(problem, size)):
-            return decisions.keep(decision, self._settings)
+            return self._keep(decision)
         return self._tune(problem)
 
     def _borrow(

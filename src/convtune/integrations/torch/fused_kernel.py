@@ -54,7 +54,7 @@ class FusedRoute:
             return None
         words = [word for strides in self.copies for word in (len(strides), *strides)]
         words += encoded_job(self.served, 0, 1, self.shape, self.strides)
-        return for_launcher(words, [self.served])
+        return for_launcher(words, self.served.expires, self.served.plan)
 
 
 _routes = Recent[tuple[object, ...], FusedRoute](MOST_ROUTES)

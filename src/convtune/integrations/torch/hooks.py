@@ -116,27 +116,29 @@ def _convolution_backward(*arguments: Any) -> tuple[Any, ...]:
 
 @untraced
 def _serve_convolution(*arguments: Any) -> tuple[Any, ...]:
-    out, route = kernels.convolution(*arguments)
-    return out, route and route.encoded
+    out, lesson = kernels.convolution(*arguments)
+    return out, *lesson.encoded()
 
 
 @untraced
 def _serve_convolution_backward(*arguments: Any) -> tuple[Any, ...]:
-    gradients, route = kernels.convolution_backward(*arguments)
-    return *gradients, route and route.encoded
+    gradients, lesson = kernels.convolution_backward(*arguments)
+    return *gradients, *lesson.encoded()
 
 
-# How the native launcher reaches Python. The last result is the route.
+# How the native launcher reaches Python. The last two results are the lesson.
 _WINDOW = (
     "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 )
 _ours = torch.library.Library("convtune", "FRAGMENT")
 _ours.define(
-    f"serve_convolution(Tensor input, Tensor weight, Tensor? bias, {_WINDOW}) -> (Tensor, Tensor?)"
+    f"serve_convolution(Tensor input, Tensor weight, Tensor? bias, {_WINDOW}) "
+    "-> (Tensor, Tensor?, Tensor?)"
 )
 _ours.define(
     "serve_convolution_backward(Tensor grad_output, Tensor input, Tensor weight, "
-    f"int[]? bias_sizes, {_WINDOW}, bool[3] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?)"
+    f"int[]? bias_sizes, {_WINDOW}, bool[3] wanted) "
+    "-> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)"
 )
 _ours.impl("serve_convolution", _serve_convolution, "CompositeExplicitAutograd")
 _ours.impl("serve_convolution_backward", _serve_convolution_backward, "CompositeExplicitAutograd")

@@ -22,6 +22,7 @@ from convtune.recent import Recent
 from convtune.runtime import decisions, state
 from convtune.tuning.trial import is_out_of_memory
 
+_ENTRY_SECONDS = 1e-4  # From the launcher into Python, and back.
 _QUICK_SECONDS = 5e-3  # No checked loan is made in less.
 
 _routes = Recent[tuple[object, ...], Route](MOST_ROUTES)
@@ -38,10 +39,21 @@ class _Call(NamedTuple):
     shapes: Callable[[], Shapes]  # Of the tasks' results.
 
 
+class Lesson(NamedTuple):
+    """What holds for later calls too."""
+
+    route: Route | None = None
+    stream: Stream | None = None
+
+    def encoded(self) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        return self.route.encoded if self.route else None, (
+            self.stream.encoded() if self.stream else None
+        )
+
+
 def convolution(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *geometry: Any
-) -> tuple[torch.Tensor, Route | None]:
-    """The result, and the route if it holds for later calls too."""
+) -> tuple[torch.Tensor, Lesson]:
     operands, window = (input, weight, bias), Window(*geometry)
 
     def by_pytorch() -> tuple[torch.Tensor]:
@@ -50,15 +62,15 @@ def convolution(
 
     tasks = [problems.forward_task(window, bias is not None)]
     call = _Call(operands, weight, window, tasks, lambda: [output_shape(input, weight, window)])
-    route, answer = _find_route(call, (), by_pytorch)
-    if route is None or (job := route.jobs[0]) is None:
-        return (answer or by_pytorch())[0], route
+    lesson, answer = _find_route(call, (), by_pytorch)
+    if (route := lesson.route) is None or (job := route.jobs[0]) is None:
+        return (answer or by_pytorch())[0], lesson
 
     def by_route() -> Tensors:
         arranged = route.arrange(operands)
         return (job.run(arranged, arranged[2]).out,)
 
-    return _within_memory(by_route, by_pytorch)[0], route
+    return _within_memory(by_route, by_pytorch)[0], lesson
 
 
 def convolution_backward(
@@ -67,7 +79,7 @@ def convolution_backward(
     weight: torch.Tensor,
     bias_sizes: Sequence[int] | None,
     *rest: Any,
-) -> tuple[Tensors, Route | None]:
+) -> tuple[Tensors, Lesson]:
     operands, window, wanted = (grad_output, input, weight), Window(*rest[:-1]), rest[-1]
 
     def by_pytorch(gradient: torch.Tensor = grad_output, mask: Sequence[bool] = wanted) -> Tensors:
@@ -78,9 +90,9 @@ def convolution_backward(
         return [tuple(t.shape) if w else None for t, w in zip(operands[1:], wanted, strict=False)]
 
     call = _Call(operands, weight, window, problems.backward_tasks(window, wanted), shapes)
-    route, answer = _find_route(call, (*wanted, *(bias_sizes or ())), by_pytorch)
-    if route is None or not any(route.jobs):
-        return answer or by_pytorch(), route
+    lesson, answer = _find_route(call, (*wanted, *(bias_sizes or ())), by_pytorch)
+    if (route := lesson.route) is None or not any(route.jobs):
+        return answer or by_pytorch(), lesson
 
     def by_route() -> Tensors:
         arranged = route.arrange(operands)
@@ -96,7 +108,7 @@ def convolution_backward(
                 results[2] = channel_sums(arranged[0])
         return results
 
-    return _within_memory(by_route, by_pytorch), route
+    return _within_memory(by_route, by_pytorch), lesson
 
 
 def _within_memory(by_route: Callable[[], Tensors], by_pytorch: Callable[[], Tensors]) -> Tensors:
@@ -117,13 +129,13 @@ def _as_deterministic_as_asked() -> contextlib.AbstractContextManager[None]:
 
 def _find_route(
     call: _Call, extras: tuple[object, ...], by_pytorch: Callable[[], Tensors]
-) -> tuple[Route | None, Tensors]:
-    """The route, and PyTorch's results if they had to be computed and can serve as the answer."""
+) -> tuple[Lesson, Tensors]:
+    """With PyTorch's results, if they had to be computed and can serve as the answer."""
     settings = state.enabled_settings()
     if settings is None or settings.mode == "off" or decisions.is_inside_convtune():
-        return None, ()
+        return Lesson(), ()
     if torch._C._is_tracing():  # A trace would record the winner's steps, for these shapes only.
-        return None, ()
+        return Lesson(), ()
     layer = (
         describe(call.weight),
         *(tuple(part) if isinstance(part, list) else part for part in call.window),
@@ -133,35 +145,46 @@ def _find_route(
     signature = (layer, *map(describe, call.operands))
     route, stream = _routes.get(signature), _streams.get(layer)
     if route is not None and route.is_current:
-        return route, ()
+        return Lesson(route, stream), ()
+    if stream and not stream.budget.has_credit and (route or stream.needs_credit):
+        return Lesson(route, stream), ()
     if torch_flags.is_capturing(call.operands[0].device):
-        return None, ()
+        return Lesson(), ()
+
     results: Tensors = ()
     sketch = route.sketch if route else _foreseen(call, stream)
-    if sketch is None:
-        results = _first_sight(call, stream, by_pytorch)
-        if stream is not None and stream.passes_over(signature):
-            return None, results
-        sketch = Sketch.of(call.operands, call.window, call.tasks, results)
-        if sketch.parts:
-            results = ()  # Tuning needs the memory.
-    route = sketch.route(settings)
+    with _spending(stream, is_free=route is None and sketch is not None):
+        if sketch is None:
+            results = _first_sight(call, stream, by_pytorch)
+            if stream is not None and stream.passes_over(signature):
+                return Lesson(None, stream), results
+            sketch = Sketch.of(call.operands, call.window, call.tasks, results)
+            if sketch.parts:
+                results = ()  # Tuning needs the memory.
+        route = sketch.route(settings)
     if settings is not state.enabled_settings():  # Another thread changed them meanwhile.
-        return None, results
+        return Lesson(), results
     if stream is None and (paces := [each.pace for each in route.served if each.pace]):
-        _streams.put(layer, Stream(paces))
-    return _routes.put(signature, route), results
+        stream = _streams.put(layer, Stream(paces))
+    return Lesson(_routes.put(signature, route), stream), results
+
+
+def _spending(stream: Stream | None, is_free: bool) -> contextlib.AbstractContextManager[None]:
+    """In a stream, even looking at a call counts as tuning, unless it spares PyTorch more."""
+    if stream is None or is_free:
+        return contextlib.nullcontext()
+    return stream.budget.spending(before=_ENTRY_SECONDS)
 
 
 def _first_sight(call: _Call, stream: Stream | None, by_pytorch: Callable[[], Tensors]) -> Tensors:
+    if stream is None:
+        return by_pytorch()
     started = time.monotonic()
-    results = by_pytorch()
-    if stream is not None:
-        seconds = time.monotonic() - started
-        is_avoidable = seconds > _QUICK_SECONDS and stream.learn(
-            call.operands, call.shapes(), results
-        )
-        stream.note_default(seconds if is_avoidable else 0.0)
+    with stream.budget.spending(0):
+        results = by_pytorch()
+    seconds = time.monotonic() - started
+    is_avoidable = seconds > _QUICK_SECONDS and stream.learn(call.operands, call.shapes(), results)
+    stream.note_default(seconds if is_avoidable else 0.0)
     return results
 
 

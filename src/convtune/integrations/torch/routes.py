@@ -34,11 +34,10 @@ def describe(tensor: torch.Tensor | None) -> object:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment
 
 
-def for_launcher(words: Sequence[int], served: Sequence[serving.Served]) -> torch.Tensor:
-    """Led by when the route expires. It keeps the plans alive while the launcher holds it."""
-    expires = min((each.expires for each in served), default=math.inf)
+def for_launcher(words: Sequence[int], expires: float, owns: object) -> torch.Tensor:
+    """Keeps alive what the words point to, for as long as the launcher holds it."""
     array: Any = (ctypes.c_int64 * (1 + len(words)))(int(min(expires * 1e9, _NEVER)), *words)
-    array.plans = [each.plan for each in served]
+    array.owns = owns
     return torch.frombuffer(array, dtype=torch.int64)
 
 
@@ -95,7 +94,8 @@ class Route:
             if not isinstance(job.served.plan, ProgramPlan):
                 return None
             words += encoded_job(job.served, job.task.a, job.task.b, job.shape, job.strides)
-        return for_launcher(words, self.served)
+        expires = min((each.expires for each in self.served), default=math.inf)
+        return for_launcher(words, expires, [each.plan for each in self.served])
 
 
 @dataclass(frozen=True)

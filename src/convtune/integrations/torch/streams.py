@@ -5,6 +5,7 @@ is quicker than that, PyTorch's kernel must not run even once, so the strides th
 its results are taken from an earlier size.
 """
 
+import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,12 +14,12 @@ import torch
 
 from convtune import arguments
 from convtune.integrations.torch.problems import Window
-from convtune.integrations.torch.routes import MOST_ROUTES, Tensors
+from convtune.integrations.torch.routes import MOST_ROUTES, Tensors, for_launcher
 from convtune.layouts import LAYOUTS, Layout, dense_strides
 from convtune.problem import Axis
 from convtune.recent import Recent
 from convtune.runtime import state
-from convtune.runtime.budget import Pace
+from convtune.runtime.budget import Budget, Pace
 
 # On a CPU, and for huge tensors, the strides follow a choice of kernel that depends on the size.
 PREDICTABLE_DEVICES = ("cuda",)
@@ -34,6 +35,22 @@ state.on_change(_seen_once.clear)
 class Stream:
     paces: Sequence[Pace]  # Of each problem in a call.
     _layouts: dict[object, Layout] = field(default_factory=dict)
+
+    @property
+    def budget(self) -> Budget:
+        return self.paces[0].budget
+
+    @property
+    def needs_credit(self) -> bool:
+        """Without it, a call is answered by the route that it has, or else by PyTorch."""
+        return all(pace.needs_credit for pace in self.paces)
+
+    def encoded(self) -> torch.Tensor:
+        """Lets the launcher apply that rule by itself."""
+        even_at = self.budget.even_at
+        return for_launcher(
+            [ctypes.addressof(even_at)], math.inf if self.needs_credit else 0, even_at
+        )
 
     @property
     def borrowing_pays(self) -> bool:

@@ -15,6 +15,7 @@ struct Route {
   std::array<Words, 3> copy_strides;
   Job first, second;  // The output; or the input's and the weight's gradient.
 
+  Route() = default;
   explicit Route(Reader in) : copy_strides{in.list(), in.list(), in.list()}, first(in), second(in) {}
 
   Operands arrange(Operands operands) const {
@@ -27,6 +28,27 @@ struct Route {
 
 // Never destroyed: other threads may convolve while the process exits.
 Table<Route>& routes = *new Table<Route>;
+
+// A layer whose sizes keep changing. Python sees its calls only while the budget has credit.
+struct Stream {
+  Tensor owner;
+  const volatile double* even_at;
+
+  explicit Stream(Reader in) : owner(in.encoded), even_at(reinterpret_cast<double*>(in.word())) {}
+};
+
+Table<Stream>& streams = *new Table<Stream>;
+
+// Null if Python has to be asked.
+template <class Layer>
+std::shared_ptr<const Route> route_for(const Signature& signature, const Layer& layer) {
+  if (auto route = routes.find(signature)) return route;
+  const auto stream = streams.find(layer());
+  if (!stream || now() > *stream->even_at * 1e9) return nullptr;
+  if (auto route = routes.find(signature, /*even_expired=*/true)) return route;
+  static const auto& all_by_pytorch = *new auto(std::make_shared<const Route>());
+  return all_by_pytorch;
+}
 
 std::atomic<bool> enabled = false;  // The hooks can outlast disable(): see hooks.py.
 
@@ -46,7 +68,10 @@ Tensor convolution(const Tensor& input, const Tensor& weight, const std::optiona
   const Tensor bias = bias_given.value_or(Tensor());
   const Signature signature(0, input, weight, bias, stride, padding, dilation, transposed,
                             output_padding, groups);
-  if (const auto route = routes.find(signature)) try {
+  const auto layer = [&] {
+    return Signature(0, weight, stride, padding, dilation, transposed, output_padding, groups);
+  };
+  if (const auto route = route_for(signature, layer)) try {
     const Job& job = route->first;
     if (!job.program) return by_pytorch();
     const Operands operands = route->arrange({input, weight, bias});
@@ -62,6 +87,7 @@ Tensor convolution(const Tensor& input, const Tensor& weight, const std::optiona
       {input, weight, bias.defined() ? c10::IValue(bias) : c10::IValue(), stride, padding, dilation,
        transposed, output_padding, groups});
   routes.remember(signature, answer[1]);
+  streams.remember(layer(), answer[2]);
   return answer[0].toTensor();
 }
 
@@ -78,7 +104,11 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
   const Signature signature(1, grad_output, input, weight, bias_sizes.value_or(IntArrayRef()),
                             stride, padding, dilation, transposed, output_padding, groups,
                             wanted[0], wanted[1], wanted[2]);
-  if (const auto route = routes.find(signature)) try {
+  const auto layer = [&] {
+    return Signature(1, weight, stride, padding, dilation, transposed, output_padding, groups,
+                     wanted[0], wanted[1], wanted[2]);
+  };
+  if (const auto route = route_for(signature, layer)) try {
     const Job &for_input = route->first, &for_weight = route->second;
     const Operands operands = route->arrange({grad_output, input, weight});
     const std::array<bool, 3> left = {wanted[0] && !for_input.program,
@@ -112,6 +142,7 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
       {grad_output, input, weight, bias_sizes ? c10::IValue(*bias_sizes) : c10::IValue(), stride,
        padding, dilation, transposed, output_padding, groups, wanted});
   routes.remember(signature, answer[3]);
+  streams.remember(layer(), answer[4]);
   const auto tensor = [&](int i) { return answer[i].isTensor() ? answer[i].toTensor() : Tensor(); };
   return {tensor(0), tensor(1), tensor(2)};
 }

@@ -30,10 +30,11 @@ struct Reader {
 
 struct Job {
   Tensor owner;  // Keeps the program alive.
-  const Word* program;  // Null leaves this result to PyTorch.
-  Word workspace_bytes, fuses_bias, a, b;
+  const Word* program = nullptr;  // Null leaves this result to PyTorch.
+  Word workspace_bytes = 0, fuses_bias = 0, a = 0, b = 0;
   Words sizes, strides;
 
+  Job() = default;
   explicit Job(Reader& in)
       : owner(in.encoded), program(reinterpret_cast<const Word*>(in.word())),
         workspace_bytes(in.word()), fuses_bias(in.word()), a(in.word()), b(in.word()),

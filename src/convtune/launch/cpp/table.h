@@ -70,12 +70,12 @@ Word now() {
 template <class Route>
 class Table {
  public:
-  std::shared_ptr<const Route> find(const Signature& signature) {
+  std::shared_ptr<const Route> find(const Signature& signature, bool even_expired = false) {
     const std::lock_guard lock(mutex_);
     const auto found = entries_.find(signature.bytes());
     if (found == entries_.end()) return nullptr;
     const Entry& entry = found->second;
-    return entry.expires == NEVER || now() < entry.expires ? entry.route : nullptr;
+    return even_expired || entry.expires == NEVER || now() < entry.expires ? entry.route : nullptr;
   }
 
   // `encoded` is a tensor of words, or None for a call that Python has to keep serving.
