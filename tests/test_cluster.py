@@ -1,6 +1,7 @@
 """Ranks of a training job: each problem is tuned once, all agree, and nobody waits for ever."""
 
 import json
+import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -117,3 +118,11 @@ def test_what_is_no_decision_is_not_adopted(job):
 
     with pytest.warns(convtune.ConvtuneWarning, match="this rank tunes for itself"):
         assert convtune.tune(PROBLEM, effort="quick").best.ok
+
+
+def test_a_forked_worker_leaves_its_parents_connection_alone(job):
+    if (child := os.fork()) == 0:
+        os._exit(slot_of(PROBLEM).job is not None)
+
+    assert os.waitpid(child, 0)[1] == 0
+    assert slot_of(PROBLEM).job is job

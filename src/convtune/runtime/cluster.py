@@ -6,6 +6,7 @@ very problem it needs, and only for a bounded time.
 
 import contextlib
 import json
+import os
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -26,6 +27,23 @@ PATIENCE_SECONDS = {"quick": 15.0, "normal": 45.0, "thorough": 300.0}
 _POLL_SECONDS = 0.02
 _RELEASED = "released"
 
+_parents_job: object = None
+
+
+def _job() -> Any:
+    in_a_job = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return dist.distributed_c10d._get_default_store() if in_a_job else None
+
+
+def _leave_parents_job() -> None:
+    """A DataLoader's worker shares its parent's socket, where each would take the other's reply."""
+    global _parents_job
+    _parents_job = _job()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_parents_job)
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -39,10 +57,8 @@ class Slot:
     @classmethod
     def of(cls, key: Key, problem: Problem, settings: Settings) -> "Slot":
         """Outside a job, one that nobody else sees."""
-        in_a_job = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        shares = in_a_job and settings.cluster and not key.is_inner
-        job = dist.distributed_c10d._get_default_store() if shares else None
-        return cls(job, key, problem, settings.effort)
+        job = _job() if settings.cluster and not key.is_inner else None
+        return cls(None if job is _parents_job else job, key, problem, settings.effort)
 
     def agreed(self, mine: Decision | None) -> Decision | None:
         """The first decision that any rank has offered, if it is not `mine`."""
