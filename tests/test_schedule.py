@@ -382,6 +382,31 @@ def test_finish_tuning_ends_the_wait(mine, counts, compiling):
         assert counts() == (11, 0, 0)
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        torch.vmap,
+        lambda function: lambda x: torch.jit.trace(function, x, check_trace=False),
+        lambda function: torch.compile(function, backend="eager"),
+    ],
+    ids=["vmap", "trace", "compile"],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_block_that_ends_inside_a_transform_leaves_the_tuning_for_later(
+    mine, counts, compiling, transform
+):
+    def block(x):
+        with convtune.enabled():
+            return x + 1
+
+    with pytest.raises(ZeroDivisionError), convtune.enabled():
+        convolve(100), 1 / 0
+    transform(block)(torch.ones(2))
+    assert counts() == (0, 0, 1)
+    convtune.finish_tuning()
+    assert counts() == (1, 0, 0)
+
+
 @pytest.mark.parametrize(("ending", "stored"), [("pass", 2), ("sys.last_value = KeyError()", 0)])
 def test_a_program_of_one_pass_finishes_at_exit_unless_it_failed(ending, stored, store, device):
     run_python(f"""

@@ -58,6 +58,10 @@ def tune(problem: Problem, **settings: object) -> Decision:
 
 def finish_tuning() -> None:
     """Tunes, now, the convolutions that enable() has left for a later pass of the program."""
+    # Each of these would take the trials for a part of the program.
+    is_recorded = torch.compiler.is_compiling() or torch._C._is_tracing()
+    if is_recorded or torch._C._are_functorch_transforms_active():
+        return
     with _real_tensors():
         schedule.finish_tuning()
 
