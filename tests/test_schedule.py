@@ -119,6 +119,17 @@ def test_a_size_that_an_earlier_process_tuned_lends_too(mine, counts):
         assert is_served_by(mine, 120)
 
 
+def test_a_quick_decision_is_not_final_because_a_near_size_could_lend(mine, counts):
+    for length in (100, 120):
+        convtune.tune(Problem((2, 4, length), WEIGHT.shape, device="cpu"), effort="quick")
+    decisions.forget()
+
+    with convtune.enabled():
+        for _ in range(10):
+            convolve(120)
+    assert counts()[0] == 3
+
+
 def test_tune_replaces_a_borrowed_decision(mine):
     with convtune.enabled():
         convolve(100)

@@ -29,7 +29,7 @@ from convtune.runtime import ahead, decisions, guessing, state
 from convtune.runtime.budget import Budget, Pace
 from convtune.runtime.layers import Layer
 from convtune.runtime.waiting import Waiting
-from convtune.settings import Settings
+from convtune.settings import EFFORTS, Settings
 from convtune.tuning.trial import is_out_of_memory
 
 COMPILING_DEVICES = ("cuda",)
@@ -263,7 +263,9 @@ class _Schedule:
         """Whatever serves first must go on serving, here and in every later process."""
         borrows = self._settings.tuning_share < 1 and self._layer(problem).is_changing
         if borrows and (decision := self._borrow(problem, size)):
-            return self._keep(decision)
+            kept = self._keep(decision)
+            if self._is_final(kept):
+                return kept
         return self._tune(problem)
 
     def _borrow(
@@ -290,6 +292,8 @@ class _Schedule:
         return False
 
     def _is_final(self, decision: Decision) -> bool:
+        if EFFORTS.index(decision.effort) < EFFORTS.index(self._settings.effort):
+            return False  # keep() prefers it to a loan.
         is_kept = self._is_deterministic and decision.caveat == "borrowed"
         return is_kept or decisions.is_settled(decision, self._settings)
 
