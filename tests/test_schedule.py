@@ -21,6 +21,7 @@ from convtune.integrations.torch import kernels, streams
 from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving
 from convtune.settings import Settings
 from convtune.store.folder import Store
+from convtune.store.rules import Rule
 from convtune.tuning import search, timing, watch
 
 WEIGHT = torch.randn(4, 4, 3)
@@ -362,6 +363,19 @@ def test_a_model_is_tuned_in_its_second_pass_or_else_its_third(
 
     assert seen == [(count, 0, 11 - count) for count in tuned]
     assert len(mine) == 17
+
+
+@pytest.mark.parametrize("earlier", [0, 10], ids=["a first size", "in a stream"])
+@pytest.mark.parametrize(("kind", "name"), [("pin", "mine"), ("deny", "pytorch")])
+def test_a_rule_holds_from_the_first_call(mine, compiling, store, earlier, kind, name):
+    Rule(kind, name, Problem((2, 4, 300), WEIGHT.shape, device="cpu").to_json()).save(store)
+
+    with convtune.enabled(tuning_share=0):
+        for length in range(120, 120 + earlier):
+            convolve(length)
+        convolve(300)
+        assert 300 in mine
+        assert is_served_by(mine, 300)
 
 
 def test_a_single_layer_is_tuned_at_its_second_call(mine, counts, compiling):

@@ -197,6 +197,12 @@ def has_rules_for(problem: Problem, settings: Settings) -> bool:
     )
 
 
+def has_rules_near(problem: Problem, settings: Settings) -> bool:
+    """Whether a rule names some problem with the same filter."""
+    weight, in_force = problem.to_json()["weight"], rules_of(settings.cache_dir)
+    return any(rule.problem and rule.problem["weight"] == weight for rule in in_force)
+
+
 def rebuild(problem: Problem, trial: Trial, settings: Settings, limits: Limits) -> Candidate:
     """The plan that this trial checked and timed, or a failure. Nothing is tuned for it."""
     if (plan := _plans.get(key := (problem, trial.chain, limits))) is not None:

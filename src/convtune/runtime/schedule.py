@@ -177,7 +177,9 @@ class _Schedule:
 
     def _for_now(self, problem: Problem, size: _Size) -> Choice:
         layer, expires = self._layer(problem), max(self._budget.even_at.value, size.paused_until)
-        return Choice(size.decision, expires, layer.pace if layer.is_changing else None)
+        # A stream's new sizes can go to PyTorch unseen.
+        is_stream = layer.is_changing and not decisions.has_rules_near(problem, self._settings)
+        return Choice(size.decision, expires, layer.pace if is_stream else None)
 
     def finish(self) -> None:
         if not (problems := self.waiting.problems()):
@@ -200,6 +202,8 @@ class _Schedule:
         """A better decision than the size has, if it is time for one."""
         if time.monotonic() < size.paused_until:
             return None
+        if decisions.has_rules_for(problem, self._settings):
+            return self._tune(problem)
         if self._is_deterministic:
             return self._decide_for_good(problem, size)
         if problem in self.waiting:
@@ -273,8 +277,7 @@ class _Schedule:
     ) -> Decision | None:
         loan = self._layer(problem).loan_for(problem)
         is_measured = size.decision is not None and not size.decision.is_a_guess
-        is_ruled = decisions.has_rules_for(problem, self._settings)
-        if loan is None or loan.trials == size.lent or is_measured or is_ruled:
+        if loan is None or loan.trials == size.lent or is_measured:
             return None
         size.lent = loan.trials
         return guessing.borrow(problem, self._settings, loan.trials, spare_default)
