@@ -229,6 +229,14 @@ def test_any_number_of_stored_sizes_is_served_from_its_first_call(mine, counts):
             assert is_served_by(mine, length)
 
 
+def test_a_stream_of_filter_sizes_keeps_to_the_budget_too(mine, counts, compiling):
+    """As in a second derivative, where an activation takes the filter's place."""
+    with convtune.enabled(tuning_share=0):
+        for length in range(120, 160):
+            convolve(length, torch.randn(4, 4, length - 2))
+    assert counts() == (16, 0, 0)
+
+
 @pytest.fixture
 def slow_default(monkeypatch):
     """PyTorch takes a second over every call. Lists the lengths that it ran."""

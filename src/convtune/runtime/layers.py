@@ -11,6 +11,7 @@ from convtune.runtime.budget import Pace
 from convtune.runtime.guessing import worth_lending
 
 _MOST_STEADY_SIZES = 8  # A pyramid's levels, the last batch of an epoch, and evaluation.
+_MOST_STEADY_FILTERS = 16  # Tacotron's bank has as many.
 _MOST_LENDERS = 32
 _NEAR = 1.9  # Times the operations. Half or twice the batch deserves a tuning of its own.
 
@@ -56,3 +57,21 @@ class Layer:
             return None
         is_near = min(map(distance, tuned + glanced)) < math.log(_NEAR)
         return Loan(min(lenders, key=distance)[1], is_near)
+
+
+class Filters:
+    """Notices a filter whose size follows the input's, as in a second derivative or a correlation.
+
+    Each of its sizes is a new layer, with nothing to borrow.
+    """
+
+    def __init__(self) -> None:
+        self._steady = Recent[object, set[tuple[int, ...]]](1 << 12)
+
+    def admit(self, problem: Problem) -> bool:
+        """Whether its filter has one of the first few sizes seen with as many channels."""
+        kind = (problem.weight[0], problem.groups, problem.direction)
+        sizes = self._steady.get(kind) or self._steady.put(kind, set())
+        if len(sizes) < _MOST_STEADY_FILTERS:
+            sizes.add(problem.weight[2:])
+        return problem.weight[2:] in sizes

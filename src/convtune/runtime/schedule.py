@@ -5,6 +5,7 @@
 | far from its other sizes | the nearest one's winner | in the next pass |
 | near another size | that one's winner | if it recurs, within the budget |
 | of a layer whose sizes keep changing | the same, if that pays or the budget allows | likewise |
+| of a filter whose size keeps changing | the default | likewise |
 """
 
 import atexit
@@ -27,7 +28,7 @@ from convtune.problem import Problem
 from convtune.recent import Recent
 from convtune.runtime import ahead, decisions, guessing, state
 from convtune.runtime.budget import Budget, Pace
-from convtune.runtime.layers import Layer
+from convtune.runtime.layers import Filters, Layer
 from convtune.runtime.waiting import Waiting
 from convtune.settings import EFFORTS, Settings
 from convtune.tuning.trial import is_out_of_memory
@@ -131,6 +132,7 @@ class _Schedule:
         self._settings = settings
         self._is_deterministic = is_deterministic
         self._budget = Budget(settings.tuning_share)
+        self._filters = Filters()
         self._layers = Recent[object, Layer](1 << 12)
         self._sizes = Recent[Problem, _Size](1 << 12)
 
@@ -208,8 +210,8 @@ class _Schedule:
             return self._decide_for_good(problem, size)
         if problem in self.waiting:
             return self._tune(problem) if self.waiting.is_due(problem) else None
-        is_steady = self._settings.tuning_share == 1 or not self._layer(problem).is_changing
-        if size.calls == 1 and is_steady:
+        is_steady = not self._layer(problem).is_changing and self._filters.admit(problem)
+        if size.calls == 1 and (is_steady or self._settings.tuning_share == 1):
             return self._greet(problem, size, may_wait)
         if (pace := self._layer(problem).pace).tuning_pays:
             pace.note_tuning()
