@@ -3,7 +3,9 @@
 import gc
 import json
 import random
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from convtune.backends import registry, stock
 from convtune.backends.base import Operands
 from convtune.backends.portable.direct import Direct
 from convtune.integrations.torch import kernels, streams
+from convtune.recent import Recent
 from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving
 from convtune.settings import Settings
 from convtune.store.folder import Store
@@ -556,3 +559,22 @@ with convtune.enabled():
 """)
 
     assert float(done.stdout) < 1e-2
+
+
+def test_threads_may_list_a_table_that_others_use():
+    class Key:
+        """Hashing in Python lets other threads run, as a Path's does."""
+
+        def __hash__(self):
+            time.sleep(1e-5)
+            return id(self)
+
+    def use(_):
+        for _ in range(50):
+            table.put(Key(), True)
+            table.items()
+
+    table = Recent(8)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(use, range(2)))
+    assert len(table) == 8

@@ -1,11 +1,20 @@
 """A table that stays small in a program whose shapes never repeat."""
 
-import contextlib
+import os
+import threading
 from collections import OrderedDict
 from typing import Generic, TypeVar
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+
+# Keys are hashed in Python, so another thread can cut into any operation of an OrderedDict.
+_lock = threading.RLock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 
 
 class Recent(Generic[Key, Value]):
@@ -16,26 +25,29 @@ class Recent(Generic[Key, Value]):
         self._items: OrderedDict[Key, Value] = OrderedDict()
 
     def get(self, key: Key) -> Value | None:
-        if (value := self._items.get(key)) is not None:
-            with contextlib.suppress(KeyError):  # Another thread has just dropped it.
+        with _lock:
+            if (value := self._items.get(key)) is not None:
                 self._items.move_to_end(key)
         return value
 
     def put(self, key: Key, value: Value) -> Value:
-        self._items[key] = value
-        with contextlib.suppress(KeyError):
+        with _lock:
+            self._items[key] = value
             while len(self._items) > self.most:
                 self._items.popitem(last=False)
         return value
 
     def drop(self, key: Key) -> None:
-        self._items.pop(key, None)
+        with _lock:
+            self._items.pop(key, None)
 
     def items(self) -> list[tuple[Key, Value]]:
-        return list(self._items.items())
+        with _lock:
+            return list(self._items.items())
 
     def clear(self) -> None:
-        self._items.clear()
+        with _lock:
+            self._items.clear()
 
     def __len__(self) -> int:
         return len(self._items)
