@@ -6,6 +6,7 @@ import random
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from convtune import Problem
 from convtune.backends import registry, stock
 from convtune.backends.base import Operands
 from convtune.backends.portable.direct import Direct
+from convtune.decision import Trial
+from convtune.epilogue import Epilogue
 from convtune.integrations.torch import kernels, streams
 from convtune.recent import Recent
 from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving
@@ -155,6 +158,34 @@ def test_a_share_of_one_tunes_every_size_at_first_sight(mine, counts):
         for length in range(100, 112):
             convolve(length)
     assert counts() == (12, 0, 0)
+
+
+def keep_loan(problem, chain, settings):
+    loan = guessing.borrow(problem, settings, [Trial.of_chain(chain)])
+    lent = loan.trials[-1]
+    return decisions.keep(replace(loan, best=lent, best_no_workspace=None), settings)
+
+
+def test_a_fused_tuning_leaves_a_deterministic_loan_of_its_plain_problem_as_it_is():
+    plain, settings = Problem((2, 4, 30), (4, 4, 3), device="cpu"), Settings.of(deterministic=True)
+    kept = keep_loan(plain, "direct", settings)
+
+    with favouring("unfused", "im2col"):
+        convtune.tune(plain.replace(epilogue=Epilogue("relu")), deterministic=True)
+
+    decisions.forget()
+    assert decisions.find(plain, settings).best == kept.best
+
+
+def test_a_deterministic_fused_loan_outlasts_another_winner_for_its_plain_problem():
+    plain, settings = Problem((2, 4, 30), (4, 4, 3), device="cpu"), Settings.of(deterministic=True)
+    fused = plain.replace(epilogue=Epilogue("relu"))
+    kept = keep_loan(fused, "unfused, then direct", settings)
+
+    keep_loan(plain, "pytorch", settings)
+
+    decisions.forget()
+    assert decisions.find(fused, settings).best == kept.best
 
 
 def test_a_form_is_borrowed_with_its_whole_chain_and_tunes_no_inner_problem(device, store):

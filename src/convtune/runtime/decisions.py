@@ -219,7 +219,9 @@ def _solve_inner(settings: Settings, problem: Problem, limits: Limits) -> Solved
     stored_under = _key_limits(settings, limits)
     with measuring(problem, settings):
         decision = _find(problem, settings, stored_under, limits.effort)
-        if decision is None or not is_settled(decision, settings, stored_under):
+        # A plain problem's own calls may have been served by a loan, and must keep their bits.
+        is_kept = decision is not None and limits.deterministic and decision.caveat == "borrowed"
+        if decision is None or not (is_kept or is_settled(decision, settings, stored_under)):
             decision = _tune(problem, settings, stored_under)
         return _inner_plan(decision, settings, limits)
 
@@ -234,7 +236,8 @@ def _recall_inner(
             for trial in (each for each in decision.trials if each.ok and each.chain == chain):
                 if solved := _solved(decision, trial, settings, limits):
                     return solved
-            if not limits.nesting:  # A plain problem has been tuned anew, and its fused one should.
+            # A plain problem has been tuned anew, and its fused one should, if its bits may change.
+            if not (limits.nesting or limits.deterministic or decision.is_a_guess):
                 return _inner_plan(decision, settings, limits)
         # A borrowed decision, or another rank's, comes without those of its inner problems.
         if _is_overruled(chain or "", problem, settings):
