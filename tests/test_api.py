@@ -115,6 +115,7 @@ def test_stats_count_tunings_and_hits(problem):
         cache_hits=before.cache_hits + 1,
         trials=before.trials + len(decision.trials),
         tuning_seconds=before.tuning_seconds + decision.tuning_seconds,
+        problems_borrowed=before.problems_borrowed,
     )
 
 
