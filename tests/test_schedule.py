@@ -20,12 +20,13 @@ from convtune import Problem
 from convtune.backends import registry, stock
 from convtune.backends.base import Operands
 from convtune.backends.portable.direct import Direct
-from convtune.decision import Trial
+from convtune.decision import Trial, links_of
 from convtune.epilogue import Epilogue
 from convtune.integrations.torch import kernels, streams
 from convtune.recent import Recent
-from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving
+from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving, shipped
 from convtune.settings import Settings
+from convtune.store import record
 from convtune.store.folder import Store
 from convtune.store.rules import Rule
 from convtune.tuning import search, timing, watch
@@ -440,6 +441,64 @@ def test_some_settings_put_nothing_off(mine, counts, compiling, settings):
     with convtune.enabled(**settings):
         step(network())
         assert counts() == (11, 0, 0)
+
+
+class Timed(timing.CpuTimer):
+    """Every run takes a millisecond."""
+
+    def first_run(self, run):
+        return run(), 0.0
+
+    def sample(self, run, repeats, host_guess):
+        return timing.Sample(1e-3, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("guess", "caveat"),
+    [
+        (Trial("im2col", seconds=1e-3), "shipped"),
+        (Trial("im2col", seconds=0.5e-3), None),
+        (Trial("im2col", {"tile": 5}, seconds=1e-3), None),
+        (Trial("no such algorithm", seconds=1e-3), None),
+    ],
+    ids=["holds", "is slower here", "does not apply", "is unknown"],
+)
+def test_a_shipped_winner_spares_the_search_only_if_it_holds(
+    compiling, counts, monkeypatch, guess, caveat
+):
+    served = []
+    monkeypatch.setattr(search, "timer_for", lambda device: Timed())
+    monkeypatch.setattr(shipped, "guess_for", lambda problem: guess)
+    monkeypatch.setattr(decisions, "observers", [served.append])
+
+    for _ in range(2):  # The second time, as a later process would.
+        with convtune.enabled():
+            for _ in range(12):
+                convolve(100)
+        decisions.forget()
+        schedule.forget()
+
+    assert (counts()[0], served[-1].caveat) == (1, caveat)
+    assert (len(served[-1].trials) == 2) == (caveat == "shipped")
+    assert convtune.tune(served[-1].problem).caveat is None
+
+
+def test_a_shipped_winner_that_is_wrong_here_does_not_serve(monkeypatch):
+    monkeypatch.setattr(search, "timer_for", lambda device: Timed())
+    convtune.register("off")(lambda problem, a, b, out: out.zero_())
+    problem = Problem((2, 4, 100), WEIGHT.shape, device="cpu")
+
+    assert guessing.confirm(Trial("off", seconds=1e-3), problem, Settings.of()) is None
+
+
+def test_shipped_winners_name_real_problems_and_algorithms():
+    table, names = shipped._table("sm_90.jsonl"), {each.name for each in registry.BUILT_IN}
+
+    assert table
+    for fields, guess in table.items():
+        assert record.problem_of(json.loads(fields)).device.type == "cuda"
+        assert {Trial.of_chain(link).algorithm for link in links_of(guess.chain)} <= names
+        assert guess.seconds > 0
 
 
 def test_finish_tuning_ends_the_wait(mine, counts, compiling):

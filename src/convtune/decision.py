@@ -11,8 +11,8 @@ from convtune.settings import Effort
 Config = Mapping[str, int]
 
 FailureKind = Literal["declined", "skipped", "workspace", "memory", "wrong", "error"]
-# Why a decision is not final. The first two compared a few guesses; the others were full searches.
-Caveat = Literal["glanced", "borrowed", "disturbed", "memory", "suspect"]
+# What a decision lacks. The first three compared a few guesses; the rest were full searches.
+Caveat = Literal["glanced", "borrowed", "shipped", "disturbed", "memory", "suspect"]
 
 _LINK = re.compile(r"(\w+)(?:\((\w+=-?\d+(?: \w+=-?\d+)*)\))?", re.ASCII)
 
@@ -108,4 +108,4 @@ class Decision:
 
     @property
     def is_a_guess(self) -> bool:
-        return self.caveat in ("glanced", "borrowed")
+        return self.caveat in ("glanced", "borrowed", "shipped")

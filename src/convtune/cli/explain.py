@@ -21,6 +21,7 @@ _FLOORS = {
 
 _CAVEATS = {
     "glanced": "only a few guesses were compared",
+    "shipped": "convtune's own guess was checked and timed here, and nothing else was tried",
     "borrowed": "the winner was taken over from a similar problem",
     "disturbed": "other work on the device disturbed the timings",
     "memory": "too little memory was free to try every candidate",

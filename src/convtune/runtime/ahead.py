@@ -46,6 +46,10 @@ class Order:
         with _changed:
             return self.jobs.isdisjoint(_unfinished)
 
+    def wait(self) -> None:
+        with _changed:
+            _changed.wait_for(lambda: self.is_ready)
+
 
 def compile_ahead(problem: Problem, settings: Settings, best: float | None = None) -> Order:
     """Returns at once. `best` is the time to beat, if one has been measured."""
@@ -78,6 +82,7 @@ def cancel() -> None:
     with _changed:
         _unfinished.difference_update(_queue)
         _queue.clear()
+        _changed.notify_all()
 
 
 def _rehearse(problem: Problem, limits: Limits, best: float) -> None:
@@ -121,6 +126,7 @@ def _work() -> None:
             loading.compile_into(*job)
         with _changed:
             _unfinished.discard(job)
+            _changed.notify_all()
 
 
 @atexit.register

@@ -178,7 +178,7 @@ def _tune_and_count(problem: Problem, settings: Settings) -> Decision:
 
 
 def keep(decision: Decision, settings: Settings) -> Decision:
-    """Stores a borrowed decision. Returns the one to serve."""
+    """Stores a decision that was not searched for. Returns the one to serve."""
     return _keep(decision, settings, limits_of(settings))
 
 
@@ -198,9 +198,13 @@ def has_rules_for(problem: Problem, settings: Settings) -> bool:
 
 
 def has_rules_near(problem: Problem, settings: Settings) -> bool:
-    """Whether a rule names some problem with the same filter."""
-    weight, in_force = problem.to_json()["weight"], rules_of(settings.cache_dir)
-    return any(rule.problem and rule.problem["weight"] == weight for rule in in_force)
+    """Whether a rule names some problem with the same filter, or denies the default for all."""
+    return any(
+        rule.problem["weight"] == list(problem.weight)
+        if rule.problem
+        else rule.algorithm == registry.DEFAULT.name
+        for rule in rules_of(settings.cache_dir)
+    )
 
 
 def rebuild(problem: Problem, trial: Trial, settings: Settings, limits: Limits) -> Candidate:
@@ -314,7 +318,8 @@ def _keep(mine: Decision, settings: Settings, limits: Limits) -> Decision:
     problem, store = mine.problem, Store(settings.cache_dir)
     key, served = _key(problem, limits), None
     if mine.caveat != "memory":
-        earlier = None if mine.is_a_guess else _slot(problem, settings, limits).agreed(mine)
+        is_shared = mine.caveat != "borrowed"
+        earlier = _slot(problem, settings, limits).agreed(mine) if is_shared else None
         if earlier is None and (limits.deterministic or mine.is_a_guess):
             store.save(key, mine, unless_there=True)
             earlier = _unless_outranked(store.load(key, problem), mine)
@@ -374,7 +379,7 @@ def _find(
     if known is not None and known.decision.caveat is None and is_enough(known.decision):
         return known.decision
     stored = None if known else store.load(key, problem)
-    is_final = stored and stored.caveat is None and is_enough(stored, settings.effort)
+    is_final = stored and stored.caveat in (None, "shipped") and is_enough(stored, settings.effort)
     offer = stored if is_final else None
     theirs = cluster.Slot.of(key, problem, settings).agreed(offer)
     if theirs is not None and (served := _vetted(theirs, settings, limits)):

@@ -1,5 +1,6 @@
 """A checked decision in milliseconds: the default against a few guesses, with nothing compiled."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
@@ -20,6 +21,8 @@ from convtune.tuning.trial import Candidate
 
 _LIBRARY_GUESSES = 3
 _MOST_LENT = 3
+_SAME_SPEED = 1.1
+_TIMER_SECONDS = 1e-6  # A brief look spreads the events' own time over fewer runs.
 _DEFAULT = Trial(registry.DEFAULT.name)
 _PLAINEST = Trial(Direct.name)
 _MOST_ORDERS = 8  # For one guess. Some kernels would need another binary for nearly every size.
@@ -66,7 +69,9 @@ def borrow(
     if decision and spare_default and not all(trial.ok for trial in decision.trials):
         return None
     state.count(borrowed=decision is not None)
-    return decision and replace(decision, caveat="borrowed")
+    if decision is None or decision.caveat == "memory":
+        return decision
+    return replace(decision, caveat="borrowed")
 
 
 def among_libraries(problem: Problem, settings: Settings) -> Decision | None:
@@ -78,6 +83,30 @@ def among_libraries(problem: Problem, settings: Settings) -> Decision | None:
         return prepared([_DEFAULT, *first], 1 + len(first))
 
     return _glance(problem, settings, field)
+
+
+def order_for(guess: Trial, problem: Problem, settings: Settings) -> ahead.Order:
+    if rules.uses(guess, CompiledEngines.name):  # cuDNN would compile it here and now.
+        return ahead.Order()
+    with loading.without_compiling(loads=False) as shortage:
+        chains.as_chained(problem, guess, decisions.limits_of(settings))
+    return ahead.order(shortage.sources, problem, settings)
+
+
+def confirm(guess: Trial, problem: Problem, settings: Settings) -> Decision | None:
+    """If it passes here, is as fast as it was, and is not beaten by the default."""
+
+    def field(prepared: _Preparer) -> list[Candidate]:
+        return prepared(dict.fromkeys([_DEFAULT, _untimed(guess)]), 2)
+
+    order_for(guess, problem, settings).wait()
+    if (decision := _glance(problem, settings, field)) is None:
+        return None
+    allowed = _SAME_SPEED * min(guess.cost, decision.best.cost) + _TIMER_SECONDS
+    here = next((trial for trial in decision.trials if trial.chain == guess.chain), None)
+    if here is None or (here.seconds or math.inf) > allowed or decision.caveat == "memory":
+        return None
+    return replace(decision, best=here, caveat="shipped")
 
 
 def _needs_witness(field: Sequence[Candidate]) -> bool:
@@ -95,7 +124,11 @@ def _glance(
     def prepared(guesses: Iterable[Trial], most: int) -> list[Candidate]:
         return list(islice(_prepared(problem, guesses, settings), most))
 
-    with room.for_trials(problem), precautions.taken(settings, problem.device), trial_mode(problem):
+    with (
+        room.for_trials(problem) as space,
+        precautions.taken(settings, problem.device),
+        trial_mode(problem),
+    ):
         if not (candidates := field(prepared)):
             return None
         witness = registry.DEFAULT if _needs_witness(candidates) else None
@@ -103,6 +136,8 @@ def _glance(
             decision = glance(problem, candidates, decisions.limits_of(settings), witness)
         except NoAlgorithmWorked:
             return None
+        if space.was_short(decision.trials, settings.workspace_limit):
+            decision = replace(decision, caveat="memory")
     state.count(trials=len(decision.trials), seconds=decision.tuning_seconds)
     return decision
 

@@ -40,7 +40,7 @@ class Layer:
             self._sizes.add(problem.input)
 
     def learn(self, decision: Decision) -> None:
-        lenders = self._glanced if decision.is_a_guess else self._tuned
+        lenders = self._glanced if decision.caveat in ("glanced", "borrowed") else self._tuned
         lenders.put(decision.problem, worth_lending(decision))
 
     def loan_for(self, problem: Problem) -> Loan | None:

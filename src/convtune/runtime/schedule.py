@@ -22,11 +22,12 @@ from typing import NamedTuple
 import torch
 
 from convtune import notices, torch_flags
+from convtune.backends import registry
 from convtune.decision import Decision, Trial
 from convtune.errors import NoAlgorithmWorked
 from convtune.problem import Problem
 from convtune.recent import Recent
-from convtune.runtime import ahead, decisions, guessing, state
+from convtune.runtime import ahead, decisions, guessing, shipped, state
 from convtune.runtime.budget import Budget, Pace
 from convtune.runtime.layers import Filters, Layer
 from convtune.runtime.waiting import Waiting
@@ -124,6 +125,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_schedules.clear)
 
 
+@contextlib.contextmanager
+def _unless_it_cannot_be_tuned() -> Iterator[None]:
+    """For a problem that no call is waiting for. Its next call will meet the same failure."""
+    try:
+        yield
+    except Exception as error:
+        if not (isinstance(error, NoAlgorithmWorked) or is_out_of_memory(error)):
+            raise
+
+
 class _Schedule:
     """For one device under one set of settings. Its callers hold the device's lock."""
 
@@ -134,7 +145,7 @@ class _Schedule:
         self._budget = Budget(settings.tuning_share)
         self._filters = Filters()
         self._layers = Recent[object, Layer](1 << 12)
-        self._sizes = Recent[Problem, _Size](1 << 12)
+        self._sizes = Recent[Problem, _Size](1 << 14)
 
     def choose(self, problem: Problem, may_wait: bool) -> Choice:
         size = self._sizes.get(problem) or self._sizes.put(problem, _Size())
@@ -143,7 +154,8 @@ class _Schedule:
         if not layer.is_changing or self._is_deterministic or self._settings.tuning_share == 1:
             return self._choose(problem, size, may_wait)
         pays = layer.pace.tuning_pays or (size.calls == 1 and layer.pace.borrowing_pays)
-        if not (pays or self._budget.has_credit):
+        is_ruled = decisions.has_rules_near(problem, self._settings)
+        if not (pays or is_ruled or self._budget.has_credit):
             return self._for_now(problem, size)
         with self._budget.spending(0 if pays else 1):
             return self._choose(problem, size, may_wait)
@@ -193,12 +205,8 @@ class _Schedule:
         with decisions.measuring(problems[0], self._settings):
             self.waiting.place_orders()
         for problem in problems:
-            try:
-                with decisions.measuring(problem, self._settings):
-                    self._tune(problem)
-            except Exception as error:
-                if not (isinstance(error, NoAlgorithmWorked) or is_out_of_memory(error)):
-                    raise
+            with _unless_it_cannot_be_tuned(), decisions.measuring(problem, self._settings):
+                self._tune(problem)
 
     def _advance(self, problem: Problem, size: _Size, may_wait: bool) -> Decision | None:
         """A better decision than the size has, if it is time for one."""
@@ -251,6 +259,8 @@ class _Schedule:
         def place_order() -> ahead.Order:
             if not self._settings.background:
                 return ahead.Order()
+            if first_guess := self._shipped(guess.problem):
+                return guessing.order_for(first_guess, guess.problem, self._settings)
             return ahead.compile_ahead(guess.problem, self._settings, guess.best.cost)
 
         self.waiting.add(guess.problem, place_order)
@@ -285,27 +295,42 @@ class _Schedule:
         return guessing.borrow(problem, self._settings, loan.trials, spare_default)
 
     def _tune(self, problem: Problem) -> Decision:
+        guess = self._shipped(problem) if problem in self.waiting else None
         self.waiting.remove(problem)
+        if guess and (decision := guessing.confirm(guess, problem, self._settings)):
+            state.count(tuned=1)
+            return self._keep(decision)
         return decisions.find_or_tune(problem, self._settings, self._tune_another)
+
+    def _shipped(self, problem: Problem) -> Trial | None:
+        """A user's own candidates, and thorough effort, deserve the full search."""
+        is_usual = (
+            self._settings.effort == "normal" and registry.all_algorithms() == registry.BUILT_IN
+        )
+        return shipped.guess_for(problem) if is_usual else None
 
     def _tune_another(self) -> bool:
         """While another rank tunes the problem at hand."""
         for problem in self.waiting.problems():
-            if decisions.tune_if_unclaimed(problem, self._settings):
-                self.waiting.remove(problem)
-                return True
+            with _unless_it_cannot_be_tuned():
+                if self._shipped(problem) or not decisions.tune_if_unclaimed(
+                    problem, self._settings
+                ):
+                    continue
+            self.waiting.remove(problem)
+            return True
         return False
 
     def _is_final(self, decision: Decision) -> bool:
         if EFFORTS.index(decision.effort) < EFFORTS.index(self._settings.effort):
             return False  # keep() prefers it to a loan.
-        is_kept = self._is_deterministic and decision.caveat == "borrowed"
-        return is_kept or decisions.is_settled(decision, self._settings)
+        kept = ("borrowed", "memory") if self._is_deterministic else ("shipped",)
+        return decision.caveat in kept or decisions.is_settled(decision, self._settings)
 
     def _settle(self, decision: Decision) -> Choice:
         self.waiting.remove(decision.problem)
         self._sizes.drop(decision.problem)
-        if not decision.is_a_guess:
+        if decision.caveat != "borrowed":
             self._layer(decision.problem).learn(decision)
         return Choice(decision)
 

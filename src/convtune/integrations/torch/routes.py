@@ -22,7 +22,7 @@ from convtune.settings import Settings
 
 Tensors = Sequence[Any]  # Tensors, and None for an absent bias.
 
-MOST_ROUTES = 1 << 12
+MOST_ROUTES = 1 << 14
 _NEVER = 2**63 - 1
 
 

@@ -27,7 +27,7 @@ _MOST_ELEMENTS = 2**31 - 1
 
 Shapes = list[tuple[int, ...] | None]
 
-_seen_once = Recent[int, bool](4 * MOST_ROUTES)
+_seen_once = Recent[int, bool](MOST_ROUTES)
 state.on_change(_seen_once.clear)
 
 

@@ -96,7 +96,7 @@ class Table {
   }
 
  private:
-  static constexpr size_t MAX_ROUTES = 1 << 12;
+  static constexpr size_t MAX_ROUTES = 1 << 14;
   static constexpr Word NEVER = INT64_MAX;
   struct Entry {
     Word expires;

@@ -1,0 +1,39 @@
+"""Winners measured on Hopper for the built-in workloads. benchmarks/ship.py writes them.
+
+They are guesses: one serves only after it has passed the check, at its speed, on this device.
+"""
+
+import functools
+import json
+from dataclasses import replace
+from importlib import resources
+
+from convtune.decision import Trial
+from convtune.hardware import hardware_of
+from convtune.problem import Problem
+
+
+def guess_for(problem: Problem) -> Trial | None:
+    """With the time that it took."""
+    major, minor = hardware_of(problem.device).capability
+    return _table(f"sm_{major}{minor}.jsonl").get(_spelled(problem.to_json()))
+
+
+def line_for(problem: Problem, winner: Trial) -> str:
+    microseconds = round((winner.seconds or 0) * 1e6, 1)
+    return json.dumps({"problem": problem.to_json(), "winner": winner.chain, "us": microseconds})
+
+
+@functools.cache
+def _table(name: str) -> dict[str, Trial]:
+    if not (path := resources.files(__package__) / "data" / name).is_file():
+        return {}
+    entries = map(json.loads, path.read_text().splitlines())
+    return {
+        _spelled(each["problem"]): replace(Trial.of_chain(each["winner"]), seconds=each["us"] / 1e6)
+        for each in entries
+    }
+
+
+def _spelled(fields: object) -> str:
+    return json.dumps(fields, sort_keys=True)
