@@ -127,7 +127,7 @@ def suggesting(monkeypatch):
         return SimpleNamespace(
             suggestions=lambda _: [Choice(10 * adds_bias + i, ((2, 0),)) for i in range(4)],
             engine=lambda _: SimpleNamespace(
-                notes=frozenset(), compiles=False, spreads_nan=False, knobs={2: range(2)}
+                notes=frozenset(), compiles=False, spreads_nan=lambda _: False, knobs={2: range(2)}
             ),
             plan=lambda _: SimpleNamespace(number=lambda _: 0),
             calls=lambda _: [],

@@ -11,6 +11,7 @@ from support import favouring, run_python
 import convtune
 from convtune import InvalidLog, Problem, read_log
 from convtune.backends import registry
+from convtune.backends.base import Limits
 from convtune.cli import main
 from convtune.decision import Failure
 from convtune.runtime import decisions
@@ -145,9 +146,9 @@ def test_a_failed_search_is_logged(log, monkeypatch):
 
 def test_a_failed_search_keeps_its_configurations(monkeypatch):
     trials = (convtune.Trial("cudnn", {"engine": 7, "k2": -1}, failure=Failure("a(b=1): c")),)
-    monkeypatch.setattr(search, "run_trials", lambda *_: trials)
+    monkeypatch.setattr(search._Search, "run", lambda *_: trials)
     with pytest.raises(convtune.NoAlgorithmWorked) as raised:
-        search.search(PROBLEM, (), None)
+        search.search(PROBLEM, (), Limits())
     assert raised.value.trials == trials
 
 

@@ -21,7 +21,7 @@ from convtune.cli.tally import summary
 from convtune.decision import Decision
 from convtune.notices import say
 from convtune.problem import Problem
-from convtune.runtime import decisions
+from convtune.runtime import decisions, schedule
 
 
 def execute(options: Namespace) -> int:
@@ -41,6 +41,7 @@ def execute(options: Namespace) -> int:
         if frames is None and isinstance(error, ImportError):  # It never started.
             atexit.unregister(_at_exit)
             raise UsageError(str(error)) from None
+        sys.last_value = error  # As python does. A program that failed finishes no tuning.
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return status.INTERRUPTED if isinstance(error, KeyboardInterrupt) else status.FAILED
     return status.OK
@@ -98,5 +99,6 @@ def _at_exit(process: int, finish: Callable[[], None]) -> None:
 
 
 def _summarize(served: Mapping[Problem, Decision]) -> None:
+    schedule.finish_at_exit()
     for line in summary(convtune.stats(), list(served.values())):
         say(line)

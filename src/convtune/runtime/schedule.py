@@ -114,7 +114,7 @@ def _count_pending() -> None:
 
 
 @atexit.register
-def _finish_at_exit() -> None:
+def finish_at_exit() -> None:
     """So that a program of one pass leaves a full store too. Not after an error."""
     if not hasattr(sys, "last_value"):
         with contextlib.suppress(KeyboardInterrupt):
