@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from convtune import InvalidProblem, Problem
 from convtune.epilogue import ACTIVATIONS, FACTORS, Epilogue
 from convtune.problem import DIRECTIONS
-from convtune.runtime import decisions, schedule
+from convtune.runtime import choosing, decisions, schedule
 from convtune.tuning import search
 from convtune.tuning.case import tolerance
 
@@ -175,7 +175,7 @@ def favouring(*names):
 
     with (
         mock.patch.object(decisions, "search", rigged),
-        mock.patch.object(schedule, "choose", at_once),
+        mock.patch.object(choosing, "choose", at_once),
     ):
         yield
 

@@ -24,7 +24,16 @@ from convtune.decision import Trial, links_of
 from convtune.epilogue import Epilogue
 from convtune.integrations.torch import kernels, streams
 from convtune.recent import Recent
-from convtune.runtime import ahead, budget, decisions, guessing, schedule, serving, shipped
+from convtune.runtime import (
+    ahead,
+    budget,
+    choosing,
+    decisions,
+    guessing,
+    schedule,
+    serving,
+    shipped,
+)
 from convtune.settings import Settings
 from convtune.store import record
 from convtune.store.folder import Store
@@ -476,7 +485,7 @@ def test_a_shipped_winner_spares_the_search_only_if_it_holds(
             for _ in range(12):
                 convolve(100)
         decisions.forget()
-        schedule.forget()
+        choosing.forget()
 
     assert (counts()[0], served[-1].caveat) == (1, caveat)
     assert (len(served[-1].trials) == 2) == (caveat == "shipped")

@@ -19,6 +19,10 @@ Launcher = Literal["auto", "native", "python"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)  # In rising order.
 
 
+def reaches(effort: Effort, least: Effort) -> bool:
+    return EFFORTS.index(effort) >= EFFORTS.index(least)
+
+
 def user_cache_dir() -> Path:
     home = Path(os.path.expanduser("~"))  # noqa: PTH111  Path.home() raises where there is none.
     if chosen := os.environ.get("XDG_CACHE_HOME"):

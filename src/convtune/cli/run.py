@@ -21,7 +21,7 @@ from convtune.cli.tally import summary
 from convtune.decision import Decision
 from convtune.notices import say
 from convtune.problem import Problem
-from convtune.runtime import decisions, schedule
+from convtune.runtime import choosing, decisions
 
 
 def execute(options: Namespace) -> int:
@@ -99,6 +99,6 @@ def _at_exit(process: int, finish: Callable[[], None]) -> None:
 
 
 def _summarize(served: Mapping[Problem, Decision]) -> None:
-    schedule.finish_at_exit()
+    choosing.finish_at_exit()
     for line in summary(convtune.stats(), list(served.values())):
         say(line)

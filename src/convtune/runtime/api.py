@@ -13,7 +13,7 @@ from convtune.decision import Decision, Failure, Trial
 from convtune.errors import Unsupported
 from convtune.hardware import hardware_of
 from convtune.problem import Problem
-from convtune.runtime import decisions, schedule, serving, state
+from convtune.runtime import choosing, decisions, serving, state
 from convtune.runtime.state import stats
 from convtune.tuning.search import configs_of
 from convtune.tuning.trial import failure_from, is_out_of_memory
@@ -63,7 +63,7 @@ def finish_tuning() -> None:
     if is_recorded or torch._C._are_functorch_transforms_active():
         return
     with _real_tensors():
-        schedule.finish_tuning()
+        choosing.finish_tuning()
 
 
 def register(name: str) -> Callable[[Function], Function]:
@@ -86,7 +86,7 @@ def unregister(name: str) -> None:
 
 def _field_changed() -> None:
     decisions.forget()
-    schedule.forget()
+    choosing.forget()
     state.announce_change()
 
 

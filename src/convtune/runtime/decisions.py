@@ -27,15 +27,14 @@ from convtune.log.writer import log_tuning
 from convtune.problem import Problem
 from convtune.recent import Recent
 from convtune.runtime import chains, cluster, precautions, progress, room, state
-from convtune.settings import EFFORTS, Effort, Settings
+from convtune.runtime.ruling import is_overruled, rules_of
+from convtune.settings import Effort, Settings, reaches
 from convtune.store import bounds, rules
 from convtune.store.folder import Store
 from convtune.store.key import Key
 from convtune.tuning import watch
-from convtune.tuning.case import Case
-from convtune.tuning.search import best_of, search, trial_mode
-from convtune.tuning.timing import timer_for
-from convtune.tuning.trial import Candidate, Rig, prepare
+from convtune.tuning.search import best_of, rig_for, search, trial_mode
+from convtune.tuning.trial import Candidate
 
 _NEARLY_AS_GOOD = 1.08
 
@@ -49,8 +48,6 @@ class _Known(NamedTuple):
 
 _known = Recent[tuple[Path, Path, torch.device], _Known](_MOST_KEPT)
 _plans = Recent[tuple[Problem, str, Limits], Plan](_MOST_KEPT)
-# A store's pins and denials are read once.
-rules_of = functools.cache(rules.load)
 # Two tunings on one device would time each other.
 _device_locks: defaultdict[torch.device, threading.RLock] = defaultdict(threading.RLock)
 
@@ -188,25 +185,6 @@ def other_sizes(problem: Problem, settings: Settings) -> list[Decision]:
     return [*filter(None, (rules.applied(rules_of(settings.cache_dir), each) for each in stored))]
 
 
-def has_rules_for(problem: Problem, settings: Settings) -> bool:
-    """A pin, or a denial of the default, can only be applied to a full search."""
-    in_force = rules_of(settings.cache_dir)
-    return bool(in_force) and (
-        bool(rules.named(in_force, "pin", problem))
-        or registry.DEFAULT.name in rules.named(in_force, "deny", problem)
-    )
-
-
-def has_rules_near(problem: Problem, settings: Settings) -> bool:
-    """Whether a rule names some problem with the same filter, or denies the default for all."""
-    return any(
-        rule.problem["weight"] == list(problem.weight)
-        if rule.problem
-        else rule.algorithm == registry.DEFAULT.name
-        for rule in rules_of(settings.cache_dir)
-    )
-
-
 def rebuild(problem: Problem, trial: Trial, settings: Settings, limits: Limits) -> Candidate:
     """The plan that this trial checked and timed, or a failure. Nothing is tuned for it."""
     if (plan := _plans.get(key := (problem, trial.chain, limits))) is not None:
@@ -244,17 +222,11 @@ def _recall_inner(
             if not (limits.nesting or limits.deterministic or decision.is_a_guess):
                 return _inner_plan(decision, settings, limits)
         # A borrowed decision, or another rank's, comes without those of its inner problems.
-        if _is_overruled(chain or "", problem, settings):
+        if is_overruled(chain or "", problem, settings):
             followed: Solved | Declined = Declined(f"{chain} is ruled out for {problem}")
         elif isinstance(followed := chains.follow(chain, problem, limits), Solved):
             return followed
         return followed if decision is None else _inner_plan(decision, settings, limits)
-
-
-def _is_overruled(chain: str, problem: Problem, settings: Settings) -> bool:
-    link, in_force = Trial.of_chain(chain), rules_of(settings.cache_dir)
-    denied, pinned = (rules.named(in_force, kind, problem) for kind in ("deny", "pin"))
-    return any(rules.uses(link, name) for name in denied) or bool({*pinned} - {link.algorithm})
 
 
 def _key_limits(settings: Settings, limits: Limits) -> Limits:
@@ -335,7 +307,7 @@ def _unless_outranked(stored: Decision | None, mine: Decision) -> Decision | Non
     """What another process stored meanwhile: both must go on with the same winner."""
     if stored is None:
         return None
-    is_weaker = EFFORTS.index(stored.effort) < EFFORTS.index(mine.effort) or stored.is_a_guess
+    is_weaker = not reaches(stored.effort, mine.effort) or stored.is_a_guess
     is_mine = stored.tuning_seconds == mine.tuning_seconds
     return None if is_mine or (is_weaker and not mine.is_a_guess) else stored
 
@@ -372,7 +344,7 @@ def _find(
     problem: Problem, settings: Settings, limits: Limits, least_effort: Effort = "quick"
 ) -> Decision | None:
     def is_enough(decision: Decision, effort: Effort = least_effort) -> bool:
-        return EFFORTS.index(decision.effort) >= EFFORTS.index(effort)
+        return reaches(decision.effort, effort)
 
     key, store = _key(problem, limits), Store(settings.cache_dir)
     known = _known.get(place := (settings.cache_dir, key.path, problem.device))
@@ -423,8 +395,7 @@ def _why_unusable(
         with precautions.taken(settings, problem.device), trial_mode(problem):
             if objection := watch.current().objection(problem, winner.algorithm, winner.config):
                 return f"is out: {objection}"
-            rig = Rig(Case(problem), timer_for(problem.device), limits)
-            rig.check(prepare(registry.DEFAULT, problem, {}, Limits()))
+            rig = rig_for(problem, limits, registry.DEFAULT)
             rig.check(candidate)
             rig.probe(candidate)
     return None if candidate.trial.ok else f"no longer works: {candidate.trial.failure}"

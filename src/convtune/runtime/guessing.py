@@ -13,7 +13,7 @@ from convtune.decision import Decision, Failure, Trial
 from convtune.errors import NoAlgorithmWorked
 from convtune.problem import Problem
 from convtune.recent import Recent
-from convtune.runtime import ahead, chains, decisions, precautions, room, state
+from convtune.runtime import ahead, chains, decisions, precautions, room, ruling, state
 from convtune.settings import Settings
 from convtune.store import rules
 from convtune.tuning.search import configs_of, glance, trial_mode
@@ -145,7 +145,7 @@ def _glance(
 def _prepared(
     problem: Problem, guesses: Iterable[Trial], settings: Settings
 ) -> Iterator[Candidate]:
-    limits, in_force = decisions.limits_of(settings), decisions.rules_of(settings.cache_dir)
+    limits, in_force = decisions.limits_of(settings), ruling.rules_of(settings.cache_dir)
     unwanted = [CompiledEngines.name, *rules.named(in_force, "deny", problem)]
     for guess in guesses:
         if any(rules.uses(guess, name) for name in unwanted):

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 
 from convtune.backends import registry
-from convtune.backends.base import Algorithm, Limits
+from convtune.backends.base import Algorithm
 from convtune.decision import Config, Failure, Trial
 from convtune.problem import Problem
 from convtune.runtime import decisions
 from convtune.settings import Settings
 from convtune.tuning import watch
-from convtune.tuning.case import Case
-from convtune.tuning.search import configs_of, trial_mode
-from convtune.tuning.timing import timer_for
+from convtune.tuning.search import configs_of, rig_for, trial_mode
 from convtune.tuning.trial import Candidate, Rig, prepare
 
 _SAMPLES = 3
@@ -35,7 +33,9 @@ def reproduce(
             return [Trial(algorithm.name, failure=configs)]
         trials: list[Trial] = []
         for each in configs:
-            rig = _fresh_rig(problem, limits, with_witness=algorithm is not registry.DEFAULT)
+            rig = rig_for(
+                problem, limits, None if algorithm is registry.DEFAULT else registry.DEFAULT
+            )
             announce(trial := Trial(algorithm.name, each))
             candidate = Candidate(trial)
             try:
@@ -47,14 +47,6 @@ def reproduce(
                 return [*trials, candidate.trial]
             trials.append(candidate.trial)
         return trials
-
-
-def _fresh_rig(problem: Problem, limits: Limits, with_witness: bool) -> Rig:
-    """On the data that a tuning starts with."""
-    rig = Rig(Case(problem), timer_for(problem.device), limits)
-    if with_witness:
-        rig.check(prepare(registry.DEFAULT, problem, {}, Limits(workspace_bytes=1 << 62)))
-    return rig
 
 
 def _put_through(rig: Rig, candidate: Candidate) -> None:

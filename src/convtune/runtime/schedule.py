@@ -8,18 +8,12 @@
 | of a filter whose size keeps changing | the default | likewise |
 """
 
-import atexit
 import contextlib
 import math
-import os
-import sys
 import time
 from collections.abc import Iterator
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
-
-import torch
 
 from convtune import notices, torch_flags
 from convtune.backends import registry
@@ -27,11 +21,11 @@ from convtune.decision import Decision, Trial
 from convtune.errors import NoAlgorithmWorked
 from convtune.problem import Problem
 from convtune.recent import Recent
-from convtune.runtime import ahead, decisions, guessing, shipped, state
+from convtune.runtime import ahead, decisions, guessing, ruling, shipped, state
 from convtune.runtime.budget import Budget, Pace
 from convtune.runtime.layers import Filters, Layer
 from convtune.runtime.waiting import Waiting
-from convtune.settings import EFFORTS, Settings
+from convtune.settings import Settings, reaches
 from convtune.tuning.trial import is_out_of_memory
 
 COMPILING_DEVICES = ("cuda",)
@@ -65,66 +59,6 @@ class _Size:
         self.shortages, self.paused_until = self.shortages + 1, time.monotonic() + pause
 
 
-_at_once = ContextVar("at_once", default=False)
-_schedules: dict[tuple[Settings, bool, torch.device], "_Schedule"] = {}
-
-
-@contextlib.contextmanager
-def at_once() -> Iterator[None]:
-    """Inside, every problem is tuned in full at first sight."""
-    token = _at_once.set(True)
-    try:
-        yield
-    finally:
-        _at_once.reset(token)
-
-
-def choose(problem: Problem, settings: Settings, may_wait: bool) -> Choice:
-    if settings.mode != "tune" or _at_once.get():
-        return Choice(decisions.decide(problem, settings))
-    with decisions.measuring(problem, settings):
-        key = (settings, decisions.is_deterministic(settings), problem.device)
-        if (schedule := _schedules.get(key)) is None:
-            schedule = _schedules[key] = _Schedule(*key[:2])
-        try:
-            return schedule.choose(problem, may_wait)
-        finally:
-            _count_pending()
-
-
-def finish_tuning() -> None:
-    """Tunes what still waits for a later pass of the program."""
-    try:
-        for schedule in list(_schedules.values()):
-            schedule.finish()
-    finally:
-        _count_pending()
-
-
-def forget() -> None:
-    _schedules.clear()
-    _count_pending()
-
-
-def _count_pending() -> None:
-    pending = sum(len(schedule.waiting) for schedule in list(_schedules.values()))
-    if state.stats().problems_pending and not pending:
-        ahead.cancel()
-    state.set_pending(pending)
-
-
-@atexit.register
-def finish_at_exit() -> None:
-    """So that a program of one pass leaves a full store too. Not after an error."""
-    if not hasattr(sys, "last_value"):
-        with contextlib.suppress(KeyboardInterrupt):
-            finish_tuning()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_schedules.clear)
-
-
 @contextlib.contextmanager
 def _unless_it_cannot_be_tuned() -> Iterator[None]:
     """For a problem that no call is waiting for. Its next call will meet the same failure."""
@@ -135,7 +69,7 @@ def _unless_it_cannot_be_tuned() -> Iterator[None]:
             raise
 
 
-class _Schedule:
+class Schedule:
     """For one device under one set of settings. Its callers hold the device's lock."""
 
     def __init__(self, settings: Settings, is_deterministic: bool) -> None:
@@ -154,7 +88,7 @@ class _Schedule:
         if not layer.is_changing or self._is_deterministic or self._settings.tuning_share == 1:
             return self._choose(problem, size, may_wait)
         pays = layer.pace.tuning_pays or (size.calls == 1 and layer.pace.borrowing_pays)
-        is_ruled = decisions.has_rules_near(problem, self._settings)
+        is_ruled = ruling.has_rules_near(problem, self._settings)
         if not (pays or is_ruled or self._budget.has_credit):
             return self._for_now(problem, size)
         with self._budget.spending(0 if pays else 1):
@@ -192,7 +126,7 @@ class _Schedule:
     def _for_now(self, problem: Problem, size: _Size) -> Choice:
         layer, expires = self._layer(problem), max(self._budget.even_at.value, size.paused_until)
         # A stream's new sizes can go to PyTorch unseen.
-        is_stream = layer.is_changing and not decisions.has_rules_near(problem, self._settings)
+        is_stream = layer.is_changing and not ruling.has_rules_near(problem, self._settings)
         return Choice(size.decision, expires, layer.pace if is_stream else None)
 
     def finish(self) -> None:
@@ -212,7 +146,7 @@ class _Schedule:
         """A better decision than the size has, if it is time for one."""
         if time.monotonic() < size.paused_until:
             return None
-        if decisions.has_rules_for(problem, self._settings):
+        if ruling.has_rules_for(problem, self._settings):
             return self._tune(problem)
         if self._is_deterministic:
             return self._decide_for_good(problem, size)
@@ -322,7 +256,7 @@ class _Schedule:
         return False
 
     def _is_final(self, decision: Decision) -> bool:
-        if EFFORTS.index(decision.effort) < EFFORTS.index(self._settings.effort):
+        if not reaches(decision.effort, self._settings.effort):
             return False  # keep() prefers it to a loan.
         kept = ("borrowed", "memory") if self._is_deterministic else ("shipped",)
         return decision.caveat in kept or decisions.is_settled(decision, self._settings)

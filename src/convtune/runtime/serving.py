@@ -13,7 +13,7 @@ from convtune.backends.pytorch import default_plan
 from convtune.decision import Trial
 from convtune.errors import LibraryError, NoAlgorithmWorked, Unsupported, summary
 from convtune.problem import Problem
-from convtune.runtime import decisions, schedule
+from convtune.runtime import choosing, decisions, schedule
 from convtune.runtime.budget import Pace
 from convtune.settings import Settings
 from convtune.tuning.search import best_of, run_trials, trial_mode
@@ -87,7 +87,7 @@ def serve(problem: Problem, settings: Settings, may_wait: bool = False) -> Serve
     With `may_wait`, the full tuning of a new layer can be left to a later call.
     """
     try:
-        decision, expires, pace = schedule.choose(problem, settings, may_wait)
+        decision, expires, pace = choosing.choose(problem, settings, may_wait)
     except Exception as error:
         if not (isinstance(error, NoAlgorithmWorked) or is_out_of_memory(error)):
             raise

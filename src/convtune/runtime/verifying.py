@@ -6,17 +6,14 @@ from typing import Literal
 import torch
 
 from convtune.backends import registry
-from convtune.backends.base import Limits
 from convtune.decision import Decision, Trial
 from convtune.errors import summary
 from convtune.runtime import decisions
 from convtune.settings import Settings
 from convtune.store import rules
 from convtune.store.key import Key
-from convtune.tuning.case import Case
-from convtune.tuning.search import trial_mode
-from convtune.tuning.timing import timer_for
-from convtune.tuning.trial import Rig, is_out_of_memory, prepare
+from convtune.tuning.search import rig_for, trial_mode
+from convtune.tuning.trial import Rig, is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,7 @@ def verify(key: Key, stored: Decision, device: torch.device, settings: Settings)
         return Finding("skipped", "it needs algorithms that its own program registers")
     try:
         with decisions.measuring(problem, settings), trial_mode(problem):
-            rig = Rig(Case(problem), timer_for(device), limits)
-            rig.check(prepare(registry.DEFAULT, problem, {}, Limits()))
+            rig = rig_for(problem, limits, registry.DEFAULT)
             checked = [_checked(rig, winner, settings) for winner in winners]
     except Exception as error:  # One problem that cannot be set up must not hide the others.
         return Finding("skipped", _why_not(error))

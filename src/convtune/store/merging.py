@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from convtune.decision import Decision
 from convtune.files import replacing
-from convtune.settings import EFFORTS
+from convtune.settings import reaches
 from convtune.store import record, rules, sizes, verdicts
 from convtune.store.exchange import Contents
 from convtune.store.folder import Store
@@ -102,7 +102,7 @@ class Merge:
         if own.effort == other.effort:
             return "kept", f"both have effort {own.effort}, and the store's own wins a tie"
         reason = f"the store's has effort {own.effort}, the import's {other.effort}"
-        is_higher = EFFORTS.index(other.effort) > EFFORTS.index(own.effort)
+        is_higher = not reaches(own.effort, other.effort)
         return "replaced" if is_higher else "kept", reason
 
     def _read(self, path: Path) -> object:

@@ -129,11 +129,22 @@ def _searching(
     """
     hardware_of(problem.device)  # Raises for a device that does not exist.
     with trial_mode(problem):
-        rig = Rig(Case(problem), timer_for(problem.device), limits)
-        for first in [witness] if witness else algorithms[:1]:
-            if first not in algorithms or isinstance(configs_of(first, problem, limits), Failure):
-                rig.check(watched_prepare(first, problem, {}, Limits(workspace_bytes=1 << 62)))
-        yield _Search(rig)
+        first = witness or next(iter(algorithms), None)
+        if (
+            first
+            and first in algorithms
+            and not isinstance(configs_of(first, problem, limits), Failure)
+        ):
+            first = None
+        yield _Search(rig_for(problem, limits, first))
+
+
+def rig_for(problem: Problem, limits: Limits, witness: Algorithm | None) -> Rig:
+    """On fresh data, with the witness's result to compare others with."""
+    rig = Rig(Case(problem), timer_for(problem.device), limits)
+    if witness is not None:
+        rig.check(watched_prepare(witness, problem, {}, Limits(workspace_bytes=1 << 62)))
+    return rig
 
 
 def watched_prepare(

@@ -22,7 +22,7 @@ from convtune.integrations.jax.contest import hold_contest, trial_context
 from convtune.integrations.jax.convolution import Convolution, Rerouted
 from convtune.problem import Problem
 from convtune.runtime import decisions, progress, state
-from convtune.settings import EFFORTS, Settings
+from convtune.settings import Settings, reaches
 from convtune.store.key import Key
 from convtune.store.verdicts import Verdict, Verdicts
 from convtune.tuning.trial import is_out_of_memory
@@ -111,8 +111,8 @@ class _Choice:
     def _verdict(self) -> Verdict | None:
         settings, key = self._settings, self._key()
         store = Verdicts(settings.cache_dir)
-        least = EFFORTS.index(settings.effort) if settings.mode == "tune" else 0
-        if (verdict := store.load(key)) is not None and EFFORTS.index(verdict.effort) >= least:
+        least = settings.effort if settings.mode == "tune" else "quick"
+        if (verdict := store.load(key)) is not None and reaches(verdict.effort, least):
             state.count(hits=verdict.winner is None)  # A winner's decision counts for itself.
             return verdict
         if settings.mode == "strict":

@@ -19,7 +19,7 @@ from convtune.integrations.torch.freezing.lowering import as_function, lower
 from convtune.integrations.torch.freezing.strides import pin_strides
 from convtune.integrations.torch.freezing.widening import widen_channels
 from convtune.layouts import LAYOUTS, Layout
-from convtune.runtime import decisions, schedule
+from convtune.runtime import choosing, decisions
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -41,7 +41,7 @@ def freeze(model: torch.nn.Module, call: Call, layout: Layout | None, pool: Pool
     """Follows the autocast in force. With no layout, takes the faster one."""
     wanted = _run_original(model, _copied(call))
     captured = capture(model, *_copied(call))
-    with torch._C._DisableAutocast(), schedule.at_once():
+    with torch._C._DisableAutocast(), choosing.at_once():
         _rewrite(captured.graph, wanted)
         graphs = {each: lower(captured.graph, each) for each in ([layout] if layout else LAYOUTS)}
         layout = layout or faster_layout(graphs, captured.branches, tree_leaves(_copied(call)))
