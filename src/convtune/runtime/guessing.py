@@ -94,7 +94,7 @@ def order_for(guess: Trial, problem: Problem, settings: Settings) -> ahead.Order
 
 
 def confirm(guess: Trial, problem: Problem, settings: Settings) -> Decision | None:
-    """If it passes here, is as fast as it was, and is not beaten by the default."""
+    """If it passes here, and is about as fast as it was, and as the default."""
 
     def field(prepared: _Preparer) -> list[Candidate]:
         return prepared(dict.fromkeys([_DEFAULT, _untimed(guess)]), 2)
