@@ -10,7 +10,7 @@ from convtune.decision import Failure, Trial
 from convtune.errors import ConvtuneWarning, summary
 from convtune.problem import Problem
 from convtune.report.results import InvalidSource, Method, Result, layer_for, pytorch_seconds
-from convtune.store.record import amount, field, optional, problem_of
+from convtune.store.record import amount, field, optional, problem_of, trial_of
 
 Found = tuple[dict[str, Any], Method, Result]
 
@@ -97,21 +97,9 @@ def _benched(item: dict[str, Any], problem: Problem) -> Result:
 
 
 def _trial(item: Any) -> Trial:
-    config = field(item, "config", dict)
     failure = None
-    if item.get("failure") is not None:
-        message = field(item, "failure", str)
+    if (message := optional(item, "failure", str)) is not None:
         # Without a recorded kind, all that is known is that it is out.
         kind: Any = optional(item, "failure_kind", str) or "out"
         failure = Failure(message, kind)
-    return Trial(
-        algorithm=field(item, "algorithm", str),
-        config={name: field(config, name, int) for name in config},
-        seconds=amount(item, "seconds", float) if failure is None else None,
-        host_seconds=amount(item, "host_seconds", float),
-        workspace_bytes=amount(item, "workspace_bytes", int),
-        error=optional(item, "error", float),
-        failure=failure,
-        inner=field(item, "chain", str).partition(", then ")[2] or None,
-        spreads_nan=item.get("spreads_nan") is True,
-    )
+    return trial_of(item, failure, field(item, "chain", str).partition(", then ")[2] or None)

@@ -1,4 +1,4 @@
-"""From a trial's chain of names and numbers back to its plan, with no store involved."""
+"""From a trial's chain of names and numbers back to its plan. Nothing is read or stored."""
 
 import functools
 from dataclasses import replace
@@ -7,6 +7,7 @@ from convtune.backends import registry
 from convtune.backends.base import Algorithm, Declined, Limits, Solved
 from convtune.decision import Failure, Trial
 from convtune.problem import Problem
+from convtune.store.key import Key
 from convtune.tuning.search import trial_mode, watched_prepare
 from convtune.tuning.trial import Candidate
 
@@ -14,6 +15,10 @@ from convtune.tuning.trial import Candidate
 def field_of(limits: Limits) -> tuple[Algorithm, ...]:
     """A user's functions see only the user's own problems."""
     return registry.BUILT_IN if limits.nesting else registry.all_algorithms()
+
+
+def key_of(problem: Problem, limits: Limits) -> Key:
+    return Key.of(problem, limits, field_of(limits))
 
 
 def as_chained(problem: Problem, trial: Trial, limits: Limits) -> Candidate:

@@ -181,7 +181,9 @@ def keep(decision: Decision, settings: Settings) -> Decision:
 
 def other_sizes(problem: Problem, settings: Settings) -> list[Decision]:
     """The stored decisions of the same layer. They have not been vetted."""
-    stored = Store(settings.cache_dir).other_sizes(_key(problem, limits_of(settings)), problem)
+    stored = Store(settings.cache_dir).other_sizes(
+        chains.key_of(problem, limits_of(settings)), problem
+    )
     return [*filter(None, (rules.applied(rules_of(settings.cache_dir), each) for each in stored))]
 
 
@@ -259,20 +261,16 @@ def _solved(decision: Decision, trial: Trial, settings: Settings, limits: Limits
     return None if plan is None else Solved(plan, trial.chain, trial.workspace_bytes)
 
 
-def _key(problem: Problem, limits: Limits) -> Key:
-    return Key.of(problem, limits, chains.field_of(limits))
-
-
 def _place(problem: Problem, settings: Settings, limits: Limits) -> tuple[Path, Path, torch.device]:
-    return settings.cache_dir, _key(problem, limits).path, problem.device
+    return settings.cache_dir, chains.key_of(problem, limits).path, problem.device
 
 
 def _slot(problem: Problem, settings: Settings, limits: Limits) -> cluster.Slot:
-    return cluster.Slot.of(_key(problem, limits), problem, settings)
+    return cluster.Slot.of(chains.key_of(problem, limits), problem, settings)
 
 
 def _tune(problem: Problem, settings: Settings, limits: Limits) -> Decision:
-    key = _key(problem, limits)
+    key = chains.key_of(problem, limits)
     with room.for_trials(problem) as space, precautions.taken(settings, problem.device) as doubts:
         decision = _search_allowed(problem, settings, limits, key)
         if space.was_short(decision.trials, limits.workspace_bytes):
@@ -288,7 +286,7 @@ def _tune(problem: Problem, settings: Settings, limits: Limits) -> Decision:
 def _keep(mine: Decision, settings: Settings, limits: Limits) -> Decision:
     """Stores it, unless it was short of memory. Returns the decision to serve."""
     problem, store = mine.problem, Store(settings.cache_dir)
-    key, served = _key(problem, limits), None
+    key, served = chains.key_of(problem, limits), None
     if mine.caveat != "memory":
         is_shared = mine.caveat != "borrowed"
         earlier = _slot(problem, settings, limits).agreed(mine) if is_shared else None
@@ -346,7 +344,7 @@ def _find(
     def is_enough(decision: Decision, effort: Effort = least_effort) -> bool:
         return reaches(decision.effort, effort)
 
-    key, store = _key(problem, limits), Store(settings.cache_dir)
+    key, store = chains.key_of(problem, limits), Store(settings.cache_dir)
     known = _known.get(place := (settings.cache_dir, key.path, problem.device))
     if known is not None and known.decision.caveat is None and is_enough(known.decision):
         return known.decision

@@ -7,7 +7,7 @@ from convtune.backends.base import Declined, Limits, Solved
 from convtune.backends.forms.nesting import winner_for
 from convtune.decision import Decision
 from convtune.problem import Problem
-from convtune.runtime import decisions
+from convtune.runtime import chains, decisions
 from convtune.settings import Settings
 from convtune.store.folder import Store
 from convtune.store.key import Key
@@ -16,7 +16,7 @@ from convtune.tuning.trial import prepare
 
 
 def key_for(problem: Problem, settings: Settings) -> Key:
-    return Key.of(problem, decisions.limits_of(settings), registry.all_algorithms())
+    return chains.key_of(problem, decisions.limits_of(settings))
 
 
 def with_inner(served: Decision, settings: Settings) -> list[tuple[Key, Decision]]:
@@ -35,8 +35,7 @@ def with_inner(served: Decision, settings: Settings) -> list[tuple[Key, Decision
                 prepare(forms[trial.algorithm], decision.problem, trial.config, limits)
 
     def look_up(problem: Problem, limits: Limits) -> Solved | Declined:
-        is_inner = bool(limits.nesting)
-        key = Key.of(problem, limits, registry.BUILT_IN) if is_inner else key_for(problem, settings)
+        key = chains.key_of(problem, limits) if limits.nesting else key_for(problem, settings)
         if key.path not in found and (inner := store.load(key, problem)):
             found[key.path] = key, inner
             visit(inner, limits)

@@ -14,7 +14,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -170,10 +170,6 @@ class Notebook:
             if self._file is not None:
                 with contextlib.suppress(OSError):
                     os.write(self._file, proof.encode())
-
-
-def encode(note: Note) -> dict[str, Any]:
-    return asdict(note)
 
 
 def decode(data: object) -> Note:

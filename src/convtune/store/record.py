@@ -82,13 +82,18 @@ def _encode_trial(trial: Trial) -> dict[str, Any]:
 
 
 def _decode_trial(record: object) -> Trial:
-    config = field(record, "config", dict)
     failure = None
     if (failed := optional(record, "failure", dict)) is not None:
         kind: Any = failed.get("kind")
         if kind not in get_args(FailureKind):
             raise ValueError(f"{kind!r} is not a kind of failure")
         failure = Failure(field(failed, "message", str), kind)
+    return trial_of(record, failure, optional(record, "inner", str))
+
+
+def trial_of(record: object, failure: Failure | None, inner: str | None) -> Trial:
+    """`tune --json` spells those two in its own way, and the other fields as the store does."""
+    config = field(record, "config", dict)
     return Trial(
         algorithm=field(record, "algorithm", str),
         config={name: field(config, name, int) for name in config},
@@ -97,7 +102,7 @@ def _decode_trial(record: object) -> Trial:
         workspace_bytes=amount(record, "workspace_bytes", int),
         error=optional(record, "error", float),
         failure=failure,
-        inner=optional(record, "inner", str),
+        inner=inner,
         spreads_nan=isinstance(record, dict) and record.get("spreads_nan") is True,
     )
 

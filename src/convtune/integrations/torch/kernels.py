@@ -1,7 +1,8 @@
 """The two operators in Python: every call that the native launcher does not answer itself.
 
 On first sight PyTorch's own kernel runs. It rejects bad arguments in its own words, and shows
-which strides the results must have, so convtune needs no copy of either set of rules.
+which strides the results must have, so convtune needs no copy of either set of rules. Only
+some layers whose sizes keep changing are spared that call: see streams.py.
 """
 
 import contextlib
@@ -33,7 +34,7 @@ state.on_change(_streams.clear)
 
 class _Call(NamedTuple):
     operands: Tensors
-    weight: torch.Tensor
+    weight_at: int
     window: Window
     tasks: Sequence[Task | None]
     shapes: Callable[[], Shapes]  # Of the tasks' results.
@@ -61,7 +62,7 @@ def convolution(
             return (stock.convolution(*operands, *window),)
 
     tasks = [problems.forward_task(window, bias is not None)]
-    call = _Call(operands, weight, window, tasks, lambda: [output_shape(input, weight, window)])
+    call = _Call(operands, 1, window, tasks, lambda: [output_shape(input, weight, window)])
     lesson, answer = _find_route(call, (), by_pytorch)
     if (route := lesson.route) is None or (job := route.jobs[0]) is None:
         return (answer or by_pytorch())[0], lesson
@@ -89,7 +90,7 @@ def convolution_backward(
     def shapes() -> Shapes:
         return [tuple(t.shape) if w else None for t, w in zip(operands[1:], wanted, strict=False)]
 
-    call = _Call(operands, weight, window, problems.backward_tasks(window, wanted), shapes)
+    call = _Call(operands, 2, window, problems.backward_tasks(window, wanted), shapes)
     lesson, answer = _find_route(call, (*wanted, *(bias_sizes or ())), by_pytorch)
     if (route := lesson.route) is None or not any(route.jobs):
         return answer or by_pytorch(), lesson
@@ -136,13 +137,14 @@ def _find_route(
         return Lesson(), ()
     if torch._C._is_tracing():  # A trace would record the winner's steps, for these shapes only.
         return Lesson(), ()
+    described = tuple(map(describe, call.operands))
     layer = (
-        describe(call.weight),
+        described[call.weight_at],
         *(tuple(part) if isinstance(part, list) else part for part in call.window),
         *torch_flags.snapshot(),
         extras,
     )
-    signature = (layer, *map(describe, call.operands))
+    signature = (layer, described)
     route, stream = _routes.get(signature), _streams.get(layer)
     if route is not None and route.is_current:
         return Lesson(route, stream), ()
