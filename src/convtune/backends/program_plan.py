@@ -6,7 +6,7 @@ import torch
 
 from convtune import torch_flags
 from convtune.backends.base import Operands, Plan, finish_bias
-from convtune.launch import capturing, driver
+from convtune.launch import driver
 from convtune.launch.execute import execute
 from convtune.launch.program import Call, Program, float_word
 from convtune.problem import Problem
@@ -53,7 +53,7 @@ class ProgramPlan(Plan):
         if self.problem.device.type != "cuda":
             return None
         words = slot_words(operands, self._workspace())
-        return capturing.capture_failure(self.program, self.problem.device.index, *words)
+        return driver.capture_failure(self.program, self.problem.device.index, *words)
 
     def _workspace(self) -> torch.Tensor | None:
         if not self.workspace_bytes:

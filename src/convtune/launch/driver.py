@@ -2,17 +2,24 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from convtune.errors import LibraryError
+from convtune.launch import device_waits
+from convtune.launch.execute import execute_on
 from convtune.launch.libraries import load_library
-from convtune.launch.program import Argument, Call, Pointer, Slot
+from convtune.launch.program import Argument, Call, Pointer, Program, Slot
 
+_NON_BLOCKING_STREAM = 1
+_THREAD_LOCAL_CAPTURE = 1
 _MOST_DYNAMIC_SHARED_BYTES = 8
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
+
+_capture_lock = threading.Lock()
 
 
 def library() -> ctypes.CDLL:
@@ -75,3 +82,29 @@ def launch_call(
 
 def zero_call(slot: Slot, size: int) -> Call:
     return Call(library().cuMemsetD8Async, [slot, 0, size, Slot.STREAM])
+
+
+@functools.cache
+def _capture_stream(device_index: int) -> ctypes.c_void_p:
+    stream = ctypes.c_void_p()
+    checked("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING_STREAM)
+    return stream
+
+
+def capture_failure(
+    program: Program, device_index: int, addresses: Sequence[int], extras: Sequence[int]
+) -> str | None:
+    """Records the program into a graph that is never run, out of PyTorch's sight."""
+    with _capture_lock, device_waits.held_back(), torch.cuda.device(device_index):
+        bind_context(device_index)
+        stream, graph = _capture_stream(device_index), ctypes.c_void_p()
+        try:
+            checked("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL_CAPTURE)
+            try:
+                execute_on(program, device_index, [*addresses, stream.value or 0, *extras])
+            finally:
+                checked("cuStreamEndCapture", stream, ctypes.byref(graph))
+                checked("cuGraphDestroy", graph)
+        except LibraryError as error:
+            return str(error)
+    return None

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from convtune.backends.cudnn.library import checked, library
+from convtune.launch import device_waits
 
 
 class Kind(enum.IntEnum):
@@ -128,7 +129,8 @@ class Descriptor:
             if values:
                 count, array = ctypes.c_int64(len(values)), _array(attribute, values)
                 checked("cudnnBackendSetAttribute", self.pointer, *attribute, count, array)
-        checked("cudnnBackendFinalize", self.pointer)
+        with device_waits.held_back():  # cuDNN captures a stream of its own for some engines.
+            checked("cudnnBackendFinalize", self.pointer)
 
     def number(self, attribute: Attribute) -> int:
         return self.numbers(attribute, 1)[0]
