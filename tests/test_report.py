@@ -267,6 +267,14 @@ def test_compare_matches_by_problem(cli, document, tmp_path, kind):
     assert "2 problems in both: 1 with another winner, 0 faster and 1 slower" in out
 
 
+@pytest.mark.parametrize("flag", ["--batch 3", "--image-size 9", "--dim height=9"])
+def test_a_size_without_a_workload_gets_a_remark(cli, flag):
+    code, out, err = cli(f"report --from gpu {flag}")
+
+    assert (code, out) == cli("report --from gpu")[:2]
+    assert "need a WORKLOAD, and are ignored" in err
+
+
 def test_one_store_with_two_environments(cli, document, tmp_path):
     for path in (tmp_path / "gpu").rglob("*.json"):
         os.utime(path, (1, 1))

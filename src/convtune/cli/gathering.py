@@ -16,7 +16,7 @@ from convtune.cli.labels import label
 from convtune.cli.memory import check_fits
 from convtune.cli.options import device_of, entries_of, selection_of, settings_of
 from convtune.cli.parser import UsageError
-from convtune.cli.remarks import warnings_as_remarks
+from convtune.cli.remarks import remark, warnings_as_remarks
 from convtune.cli.source_flags import SHAPE_FLAGS
 from convtune.errors import ConvtuneError
 from convtune.formats.selection import Entry
@@ -67,6 +67,8 @@ def recorded(options: Namespace, paths: Sequence[Path], environment: str | None)
         run = choose_run(runs, environment)
     rates = _stated_rates(options) or rates_of(run)
     if not _names_a_workload(options):
+        if options.batch or options.image_size or options.dim:
+            remark("--batch, --image-size and --dim need a WORKLOAD, and are ignored without one")
         return Findings.of_selection(run, rates, replace(selection_of(options), bias=None))
     entries = entries_of(options, run.results[0].problem.device)
     findings = Findings.of_workload(run, rates, entries)
