@@ -1,7 +1,9 @@
 """Stream captures in tuning, beside threads that wait for the device."""
 
 import contextlib
+import gc
 import queue
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
@@ -68,6 +70,25 @@ def test_a_wait_that_never_ends_does_not_hang_a_capture(busy_device, monkeypatch
         busy_device.put(None)
     assert len(finished) == 1
     assert waiting not in finished
+
+
+def test_no_threads_tensors_are_left_to_the_garbage_collector():
+    ends = queue.SimpleQueue()
+
+    def holding_a_tensor(action):
+        tensor = torch.empty(1)
+        action()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    try:
+        with ThreadPoolExecutor(1) as other:
+            goes_on(theirs := other.submit(holding_a_tensor, ends.get))
+            mine = holding_a_tensor(capture)
+            ends.put(None)
+        assert (mine(), theirs.result()()) == (None, None)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.gpu

@@ -67,8 +67,11 @@ class _Gate:
 
 def _waits_unseen() -> bool:
     """Whether a thread may have begun to wait while the gate was open."""
-    frames = sys._current_frames().values()
-    return any((f.f_globals.get("__name__"), f.f_code.co_name) in _THEIR_CALLERS for f in frames)
+    # In a variable, these frames would form a cycle, and keep every caller's tensors alive.
+    return any(
+        (frame.f_globals.get("__name__"), frame.f_code.co_name) in _THEIR_CALLERS
+        for frame in sys._current_frames().values()
+    )
 
 
 held_back = _Gate().closed
