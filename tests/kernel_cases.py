@@ -1,11 +1,12 @@
-"""Seeded ragged problems for each family of kernels."""
+"""Seeded ragged problems for each family of kernels, and their check in the emulator."""
 
 import itertools
 import random
 
+import emulator
 import pytest
 import torch
-from support import random_problem
+from support import assert_exact_enough, exact, exact_fused, random_problem
 
 from convtune import Problem
 from convtune.backends import registry
@@ -16,9 +17,11 @@ from convtune.backends.kernels.dense import ImplicitGemm, Thin
 from convtune.backends.kernels.depthwise import Depthwise
 from convtune.backends.kernels.grouped import Grouped
 from convtune.backends.kernels.grouped_rolling import GroupedRolling
+from convtune.backends.kernels.launches import Launch
 from convtune.hardware import Hardware
 from convtune.layouts import LAYOUTS
 from convtune.problem import DIRECTIONS
+from convtune.tuning.case import Case
 
 FAMILIES = [Depthwise(), Banded(), Grouped(), Thin(), ImplicitGemm(), GroupedRolling()]
 FORMS = [algorithm for algorithm in registry.BUILT_IN if isinstance(algorithm, Form)]
@@ -115,6 +118,28 @@ def some_design(family, problem, seed):
     rng = random.Random(seed)
     design = family.design(problem, SMALL_GPU, rng.choice(offered))
     return family.design(problem, SMALL_GPU, {**design.config, "depth": rng.choice(design.depths)})
+
+
+def expected_of(problem, operands):
+    if problem.is_fused:
+        return exact_fused(problem, operands)
+    return exact(problem, *operands[:2], operands.bias)
+
+
+def emulate(design, seed=0, **changes):
+    """Asserts that the design computes its problem, with these changes, on the CPU."""
+    problem = design.problem.replace(**changes)
+    case = Case(problem.replace(device="cpu"), seed)
+    case.poison_results()
+    emulator.run(design.schedule(), case.operands, problem.direction == "backward_filter")
+    expected = expected_of(problem, case.operands)
+    assert_exact_enough(problem, case.operands, expected, str(design.config))
+
+
+def plant_fault(design, right, wrong, monkeypatch):
+    source = Launch.source
+    assert right in design.launch().source()
+    monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))
 
 
 def rewrites(form, count, device="cpu"):

@@ -1,26 +1,20 @@
 """The kernels' own source, run on the CPU."""
 
-import emulator
 import pytest
-from kernel_cases import each_family_and_kind, ragged_problem, some_design, typical
-from support import assert_exact_enough, exact
+from kernel_cases import (
+    each_family_and_kind,
+    emulate,
+    plant_fault,
+    ragged_problem,
+    some_design,
+    typical,
+)
 
 from convtune.backends.kernels.banded import Banded
 from convtune.backends.kernels.depthwise import Depthwise
 from convtune.backends.kernels.grouped import Grouped
-from convtune.backends.kernels.launches import Launch
-from convtune.tuning.case import Case
 
 SEEDS = range(6)
-
-
-def emulate(design):
-    problem = design.problem
-    case = Case(problem.replace(device="cpu"), seed=0)
-    case.poison_results()
-    emulator.run(design.schedule(), case.operands, problem.direction == "backward_filter")
-    expected = exact(problem, *case.operands[:2], case.operands.bias)
-    assert_exact_enough(problem, case.operands, expected, str(design.config))
 
 
 @each_family_and_kind
@@ -49,9 +43,7 @@ def test_the_emulator_notices_a_planted_fault(family, right, wrong, monkeypatch)
     design = some_design(
         family, typical(family, input=(1, 32, 19, 19), layout="channels_last"), seed=0
     )
-    source = Launch.source
-    assert right in design.launch().source()
-    monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))
+    plant_fault(design, right, wrong, monkeypatch)
 
     with pytest.raises(AssertionError, match=r"out of bounds|before its wait|on Problem"):
         emulate(design)

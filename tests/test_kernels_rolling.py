@@ -4,10 +4,9 @@ import dataclasses
 import itertools
 import random
 
-import emulator
 import pytest
-from kernel_cases import SMALL_GPU, typical
-from support import assert_exact_enough, exact, exact_fused
+from kernel_cases import SMALL_GPU, emulate, expected_of, plant_fault, typical
+from support import assert_exact_enough
 
 from convtune import Epilogue
 from convtune.arithmetic import ceil_div
@@ -15,7 +14,6 @@ from convtune.backends.base import Limits
 from convtune.backends.kernels import sheet
 from convtune.backends.kernels.geometry import Slide
 from convtune.backends.kernels.grouped_rolling import GroupedRolling
-from convtune.backends.kernels.launches import Launch
 from convtune.problem import DIRECTIONS, Axis
 from convtune.tuning.case import Case
 
@@ -39,24 +37,6 @@ def design_of(problem, depth=2, **choices):
     ranked = ROLLING.ranked(problem, SMALL_GPU)
     config = next(each.config for each in ranked if choices.items() <= each.config.items())
     return ROLLING.design(problem, SMALL_GPU, {**config, "depth": depth})
-
-
-def assert_matches(problem, run, label):
-    case = Case(problem, seed=0)
-    case.poison_results()
-    operands = case.operands
-    run(operands)
-    if problem.is_fused:
-        expected = exact_fused(problem, operands)
-    else:
-        expected = exact(problem, *operands[:2], operands.bias)
-    assert_exact_enough(problem, operands, expected, label)
-
-
-def emulate(design):
-    problem, schedule = design.problem.replace(device="cpu"), design.schedule()
-    sums_bias = problem.direction == "backward_filter"
-    assert_matches(problem, lambda given: emulator.run(schedule, given, sums_bias), design.config)
 
 
 def test_no_window_on_the_sheet_reaches_another_image():
@@ -133,9 +113,7 @@ def test_the_emulator_notices_a_fault_in_the_ring(direction, right, wrong, monke
     if direction == "backward_filter":
         problem = layer(3, 8, images=1, direction=direction)  # Its last step is in the first slot.
         design = design_of(problem, 0, bundles=3, spans=1, strip=1, stages=4)
-    source = Launch.source
-    assert right in design.launch().source()
-    monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))
+    plant_fault(design, right, wrong, monkeypatch)
 
     with pytest.raises(AssertionError, match="on Problem"):
         emulate(design)
@@ -189,5 +167,9 @@ def test_a_sample_of_long_runs_of_grouped_rolling(direction, groups, width, stri
     problem = layer(groups, width, 67, (45, 38), stride=stride, direction=direction)
     limits = Limits(kernel_dir=cache.mkdir("kernels"))
     config = random.Random(width).choice(ROLLING.configs(problem, limits))
+    case = Case(problem, seed=0)
+    case.poison_results()
 
-    assert_matches(problem, ROLLING.prepare(problem, config | {"depth": 1}, limits).run, config)
+    ROLLING.prepare(problem, config | {"depth": 1}, limits).run(case.operands)
+
+    assert_exact_enough(problem, case.operands, expected_of(problem, case.operands), config)

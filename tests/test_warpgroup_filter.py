@@ -7,7 +7,7 @@ import random
 import emulator
 import pytest
 import torch
-from kernel_cases import SMALL_GPU
+from kernel_cases import SMALL_GPU, emulate, plant_fault
 from support import assert_exact_enough, exact, random_problem
 
 from convtune import Problem
@@ -15,7 +15,6 @@ from convtune.backends import registry
 from convtune.backends.base import Declined, Limits
 from convtune.backends.forms import channels
 from convtune.backends.kernels import algorithm, warpgroup_filter
-from convtune.backends.kernels.launches import Launch
 from convtune.hardware import Hardware, hardware_of
 from convtune.launch import nvrtc
 from convtune.threads import parallel_map
@@ -67,20 +66,11 @@ def best(problem, hardware, **wanted):
     return next(design for design in every if wanted.items() <= design.config.items())
 
 
-def emulate(design, seed=0):
-    problem = design.problem.replace(device="cpu", bias=False)
-    case = Case(problem, seed)
-    case.poison_results()
-    emulator.run(design.schedule(), case.operands, False)
-    expected = exact(problem, *case.operands[:2])
-    assert_exact_enough(problem, case.operands, expected, str(design.config))
-
-
 @pytest.mark.parametrize("seed", range(18))
 def test_matches_float64_in_the_emulator(seed):
     (design,) = designs(ragged_problem(seed), small_hopper([3, 16, 50, 7][seed % 4]), 1, seed)
 
-    emulate(design, seed)
+    emulate(design, seed, bias=False)  # Its gradient is another kernel's.
 
 
 @pytest.mark.parametrize("processors", [2, 12, 70])
@@ -115,9 +105,8 @@ def test_rows_share_the_padding_that_both_ends_have(padding, grid):
 )
 def test_the_emulator_notices_a_planted_fault(right, wrong, monkeypatch):
     problem = layer((1, 16, 1000), (16, 16, 3))
-    design, source = best(problem, small_hopper(1), shifts=3, x_bytes=32, points=64), Launch.source
-    assert right in design.launch().source()
-    monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))
+    design = best(problem, small_hopper(1), shifts=3, x_bytes=32, points=64)
+    plant_fault(design, right, wrong, monkeypatch)
 
     with pytest.raises(AssertionError, match=r"deadlock|on Problem"):
         emulate(design)

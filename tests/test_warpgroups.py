@@ -4,14 +4,11 @@ import dataclasses
 import itertools
 import random
 
-import emulator
 import pytest
 import torch
-from kernel_cases import SMALL_GPU
+from kernel_cases import SMALL_GPU, emulate, expected_of, plant_fault
 from support import (
     assert_exact_enough,
-    exact,
-    exact_fused,
     in_vectors,
     random_problem,
     with_random_epilogue,
@@ -19,7 +16,6 @@ from support import (
 
 from convtune import Problem
 from convtune.backends.base import Declined, Limits
-from convtune.backends.kernels.launches import Launch
 from convtune.backends.kernels.warpgroups import WarpgroupGemm
 from convtune.hardware import hardware_of
 from convtune.launch import nvrtc
@@ -90,21 +86,6 @@ def test_the_tuner_is_offered_more_kinds_than_the_best_estimates_hold():
     assert len(kinds(offered)) > len(kinds(design.config for design in best[: len(offered)]))
 
 
-def expected_of(problem, operands):
-    if problem.is_fused:
-        return exact_fused(problem, operands)
-    return exact(problem, *operands[:2], operands.bias)
-
-
-def emulate(design, seed=0):
-    problem = design.problem
-    case = Case(problem.replace(device="cpu"), seed)
-    case.poison_results()
-    emulator.run(design.schedule(), case.operands, False)
-    expected = expected_of(problem, case.operands)
-    assert_exact_enough(problem, case.operands, expected, str(design.config))
-
-
 @each_kind
 @pytest.mark.parametrize("seed", range(6))
 def test_matches_float64_in_the_emulator(kind, layout, seed):
@@ -125,9 +106,8 @@ def test_matches_float64_in_the_emulator(kind, layout, seed):
 def test_the_emulator_notices_a_planted_fault(right, wrong, monkeypatch):
     shapes = (1, 512, 6, 6), (16, 512, 3, 3)
     problem = Problem(*shapes, dtype="float16", layout="channels_last", device="cuda")
-    design, source = FAMILY.ranked(problem, SMALL_HOPPER)[0], Launch.source
-    assert right in design.launch().source()
-    monkeypatch.setattr(Launch, "source", lambda *given: source(*given).replace(right, wrong))
+    design = FAMILY.ranked(problem, SMALL_HOPPER)[0]
+    plant_fault(design, right, wrong, monkeypatch)
 
     with pytest.raises(AssertionError, match=r"deadlock|on Problem"):
         emulate(design)
