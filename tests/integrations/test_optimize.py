@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 
 import convtune
 from convtune import CannotOptimize
-from convtune.integrations.torch.freezing import lowering
+from convtune.integrations.torch.freezing import layout as timing
 
 LAST, FIRST = "channels_last", "channels_first"
 FUSED = "fused_conv_inference"
@@ -417,8 +417,8 @@ def test_the_contest_ends_once_a_layout_cannot_catch_up(slowness, winner, timed,
         layouts.append(layout)
         return slowness if layout == FIRST else 1
 
-    monkeypatch.setattr(lowering, "_layer_seconds", layer_seconds)
-    monkeypatch.setattr(lowering, "_seconds", lambda *_: next(wholes))
+    monkeypatch.setattr(timing, "_layer_seconds", layer_seconds)
+    monkeypatch.setattr(timing, "_seconds", lambda *_: next(wholes))
 
     optimized = checked(Net(lambda m, x: m.b(m.a(m.a(x)))), image(), layout=None)
 

@@ -16,10 +16,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from convtune.core import arguments, torch_internals
 from convtune.core.errors import CannotOptimize, summary
 from convtune.core.torch_internals import tree_leaves
-from convtune.integrations.torch.freezing import nodes
 from convtune.integrations.torch.freezing.flat import FlatModel
-from convtune.integrations.torch.freezing.nodes import aten
 from convtune.integrations.torch.freezing.original import state_error
+from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.nodes import aten
 
 _WITH_NUMERIC_PADDING = {
     aten.conv1d.padding: aten.conv1d.default,

@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 
 from convtune.core.layouts import memory_of
 from convtune.core.torch_internals import tree_leaves
-from convtune.integrations.torch.freezing import nodes
+from convtune.integrations.torch.graph import nodes
 
 _MOST_NEW_ELEMENTS = 1 << 22  # Beyond its operands' size, a result is cheaper to make than to keep.
 
@@ -31,11 +31,6 @@ def fold_constants(graph: Graph) -> None:
                 graph.erase_node(operand)
                 del operand.meta["constant"], operand.meta["val"]  # Frees it at once.
     nodes.prune(graph)
-
-
-def unrounded(node: Node) -> Any:
-    """A constant as it was before autocast narrowed it, so that folding rounds only once."""
-    return node.meta.get("unrounded", nodes.constant(node))
 
 
 def _is_foldable(node: Node) -> bool:

@@ -12,15 +12,16 @@ from convtune.core import torch_internals
 from convtune.core.errors import ConvtuneWarning
 from convtune.core.layouts import LAYOUTS, Layout
 from convtune.core.torch_internals import tree_flatten
-from convtune.integrations.torch.freezing import nodes, simplify
 from convtune.integrations.torch.freezing.capture import capture
 from convtune.integrations.torch.freezing.constants import Pool, fold_constants
 from convtune.integrations.torch.freezing.flat import Call, FlatModel, ResultSpec
-from convtune.integrations.torch.freezing.fusion import fuse
 from convtune.integrations.torch.freezing.guards import Trace
-from convtune.integrations.torch.freezing.layer import widen_channels
-from convtune.integrations.torch.freezing.lowering import as_function, faster_layout, lower
+from convtune.integrations.torch.freezing.layout import as_function, faster_layout
 from convtune.integrations.torch.freezing.original import cloned, forget, is_within, run_stateless
+from convtune.integrations.torch.graph import nodes, simplify
+from convtune.integrations.torch.graph.fusion import fuse
+from convtune.integrations.torch.graph.layer import widen_channels
+from convtune.integrations.torch.graph.lowering import lower
 from convtune.runtime import autotuner
 
 _MOST_DIFFERENCE = 0.2  # Of an output's norm. Rounding in a deep 16-bit model stays well below.

@@ -63,6 +63,11 @@ def constant(node: Node) -> Any:
     return node.meta["constant"]
 
 
+def unrounded(node: Node) -> Any:
+    """A constant as it was before autocast narrowed it, so that folding rounds only once."""
+    return node.meta.get("unrounded", constant(node))
+
+
 def add_constant(graph: Graph, value: object, name: str = "constant") -> Node:
     with graph.inserting_before(None):
         node = graph.create_node("placeholder", name)

@@ -9,9 +9,8 @@ from torch.fx import Graph, Node
 
 from convtune.core import arguments
 from convtune.integrations.torch import operators
-from convtune.integrations.torch.freezing import nodes
-from convtune.integrations.torch.freezing.constants import unrounded
-from convtune.integrations.torch.freezing.nodes import aten
+from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.nodes import aten, unrounded
 
 OWN_CONVOLUTION = operators.convolve
 _FORWARD = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.convolution.default)

@@ -8,10 +8,9 @@ from torch.fx import Graph, Node
 
 from convtune.core import torch_internals
 from convtune.core.fusion import ACTIVATIONS
-from convtune.integrations.torch.freezing import nodes
-from convtune.integrations.torch.freezing.constants import unrounded
-from convtune.integrations.torch.freezing.layer import Layer, fused_layer, recognise
-from convtune.integrations.torch.freezing.nodes import aten
+from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.layer import Layer, fused_layer, recognise
+from convtune.integrations.torch.graph.nodes import aten, unrounded
 
 _SUBTRACTED_FROM = (aten.rsub.Scalar, aten.rsub.Tensor)
 _SUMS = (aten.add.Tensor, aten.sub.Tensor, *_SUBTRACTED_FROM)

@@ -12,9 +12,9 @@ from torch.fx import Graph, Node
 
 from convtune.core import torch_internals
 from convtune.core.layouts import with_strides
-from convtune.integrations.torch.freezing import nodes
-from convtune.integrations.torch.freezing.layer import OWN_CONVOLUTION
-from convtune.integrations.torch.freezing.nodes import aten
+from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.layer import OWN_CONVOLUTION
+from convtune.integrations.torch.graph.nodes import aten
 
 _BATCH_NORMS = (
     torch_internals.BATCH_NORM_INFERENCE,

@@ -1,0 +1,1 @@
+"""The graph pass, which torch.compile and `optimize` share."""
