@@ -23,6 +23,14 @@ def plain_problem(problem: Problem) -> Problem:
     return problem.replace(**PLAIN._asdict(), dtype=dtype, bias=bias, alignment=alignment)
 
 
+def statistics_of(x: torch.Tensor, per_sample: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """In two passes, as a mean of squares cancels when the mean is far above the deviation."""
+    axes = [*([] if per_sample else [0]), *range(2, x.dim())]
+    estimate = x.mean(axes, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+    variance, rest = torch.var_mean(x - estimate, axes, correction=0)
+    return estimate.reshape(rest.shape) + rest, variance
+
+
 class SplitPlan(Plan):
     """`inner` runs the plain problem."""
 
@@ -59,7 +67,9 @@ class SplitPlan(Plan):
         if self.problem.has_epilogue:
             operands.out.copy_(self._epilogue(sums, operands))
         if (extent := self.problem.reductions.statistics) != "none":
-            self._statistics(operands, per_sample=extent == "sample")
+            mean, variance = statistics_of(operands.out, per_sample=extent == "sample")
+            operands.extras["mean"].copy_(mean)
+            operands.extras["variance"].copy_(variance)
 
     def _epilogue(self, sums: torch.Tensor, operands: Operands) -> torch.Tensor:
         """Each operation rounds by itself, which int8 relies on."""
@@ -76,15 +86,6 @@ class SplitPlan(Plan):
             x.add_(self._spread(operands.bias))
         x = ACTIVATIONS[epilogue.activation].tensor(x, epilogue.negative_slope, True)
         return x.nan_to_num_(-128).round_().clamp_(-128, 127) if is_int8 else x
-
-    def _statistics(self, operands: Operands, per_sample: bool) -> None:
-        """In two passes, as a mean of squares cancels when the mean is far above the deviation."""
-        out, mean, variance = operands.out, operands.extras["mean"], operands.extras["variance"]
-        axes = [*([] if per_sample else [0]), *range(2, out.dim())]
-        estimate = out.mean(axes, dtype=self._wide)
-        spread, rest = torch.var_mean(out - self._spread(estimate), axes, correction=0)
-        mean.copy_(estimate + rest)
-        variance.copy_(spread)
 
     def _spread(self, value: torch.Tensor | float) -> torch.Tensor | float:
         """Entries by channel, or by sample and channel, shaped to broadcast over space."""

@@ -56,7 +56,10 @@ EXPORTED PyObject* convtune_install_operator(const char* name, const char* miss_
   using torch::CppFunction;
   static auto& operators = *new std::map<std::string, Operator>;
   static auto& ours = *new torch::Library(torch::Library::IMPL, "convtune", {}, __FILE__, __LINE__);
-  const Operator& op = operators.try_emplace(miss_handler, Operator{miss_handler, kinds}).first->second;
+  const std::string qualified = std::string("convtune::") + name;
+  const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), "");
+  const Operator described{miss_handler, kinds, handle.schema().returns().size()};
+  const Operator& op = operators.try_emplace(miss_handler, described).first->second;
   current_cuda_stream = stream_getter;
   for (const auto key : {DispatchKey::CPU, DispatchKey::CUDA}) {
     auto kernel = CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(op));

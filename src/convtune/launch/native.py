@@ -35,7 +35,7 @@ _failure: str | None = None
 _builder: threading.Thread | None = None
 
 # By operator. Given its arguments as a tuple, the result if the call is known, or else None.
-shortcuts: dict[str, Callable[[tuple[object, ...]], torch.Tensor | None] | None] = {}
+shortcuts: dict[str, Callable[[tuple[object, ...]], object] | None] = {}
 
 
 class Operator(NamedTuple):

@@ -127,12 +127,19 @@ def prologue_launch(problem: Problem) -> Launch:
     return Launch("prologue.cu", problem.dtype, compiled, blocks, _THREADS, 0, arguments)
 
 
+def statistics_width(problem: Problem) -> int:
+    """The elements in one load."""
+    result = problem.shapes[2]
+    plane = 1 if problem.channels_innermost else math.prod(result[2:])
+    return math.gcd(MAX_ALIGNMENT // problem.dtype.itemsize, result[1] if plane == 1 else plane)
+
+
 def statistics_schedule(problem: Problem, hardware: Hardware, workspace_bytes: int) -> Schedule:
     """It splits a channel among fewer blocks if their parts would not fit in so much workspace."""
     result = problem.shapes[2]
     sets, channels = result[0] if problem.reductions.statistics == "sample" else 1, result[1]
     plane = 1 if problem.channels_innermost else math.prod(result[2:])
-    width = math.gcd(MAX_ALIGNMENT // problem.dtype.itemsize, channels if plane == 1 else plane)
+    width = statistics_width(problem)
     columns = channels // width if plane == 1 else channels
     items = math.prod(result) // (sets * columns * width)
 

@@ -198,7 +198,7 @@ class DispatchEntry:
         if executable.plan.needs_python and not self.info.is_aten:
             # It may read the strides of axes of size 1.
             values[:2] = (in_layout(each, problem.layout) for each in values[:2])
-        out, has_extras = values[2], max(inputs) > 3
+        out, has_extras = values[2], max(*inputs, *outputs) > 3
         done = executable.run(Operands.of(values) if has_extras else Operands(*values[:4]))
         if done.out is out:
             return done

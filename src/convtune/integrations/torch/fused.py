@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from convtune.core import arguments
 from convtune.core.errors import InvalidProblem, Unsupported
-from convtune.core.fusion import ACTIVATIONS, Epilogue, Factor
+from convtune.core.fusion import ACTIVATIONS, Epilogue, Factor, Reductions
 from convtune.core.hardware import hardware_of
 from convtune.core.layouts import Layout, channel_sums, dense_strides
 from convtune.core.problem import Axis, Problem, check_channels, check_fit
@@ -72,6 +72,10 @@ class FusedCall(NamedTuple):
         side = "zero" if self.side is None else _kind(self.side_scale, self.side_scales)
         return Epilogue(self.activation, _kind(self.scale, self.scales), side, self.negative_slope)
 
+    @property
+    def reductions(self) -> Reductions:
+        return Reductions()
+
     def empty_result(self) -> torch.Tensor:
         check(self)
         shape = self.shape
@@ -91,6 +95,7 @@ class FusedCall(NamedTuple):
             bias=self.bias is not None,
             epilogue=self.epilogue,
             vectored=self.vectored,
+            reductions=self.reductions,
         )
 
     def info(self) -> CallInfo:

@@ -3,22 +3,36 @@
 convtune::convolve is any direction of any plain Problem. The three directions are each other's
 derivatives, so gradients of every order are tuned too. convtune::fused_conv is described in
 fused.py; convtune::fused_conv_inference is the same without a derivative.
+
+convtune::convolve_statistics and convtune::fused_conv_statistics also return what
+convtune::statistics would for their result: see statistics.py. These three have no derivative.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from convtune.core import reentrancy, torch_internals
 from convtune.core.errors import InvalidProblem
-from convtune.core.fusion import OPERAND_NAMES
+from convtune.core.fusion import OPERAND_NAMES, Reductions
 from convtune.core.layouts import Layout, alignment_in, channel_sums, dense_strides
 from convtune.core.problem import Direction, Problem
+from convtune.core.settings import Settings
 from convtune.integrations.torch import conventions, dispatch, fused
 from convtune.integrations.torch.dispatch import CallInfo, DispatchEntry, Task
 from convtune.integrations.torch.fused import FusedCall
+from convtune.integrations.torch.statistics import (
+    BY_SAMPLE,
+    StatisticsCall,
+    by_tensor_operations,
+    empty_statistics,
+)
 from convtune.launch import native
+
+_T = TypeVar("_T")
+Results = list[torch.Tensor]
+WithStatistics = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # out, mean and variance.
 
 _CONVOLVE_SCHEMA = (
     "(Tensor a, Tensor b, Tensor? bias, str direction, SymInt[] out_shape, SymInt[] stride, "
@@ -56,6 +70,10 @@ class ConvolveCall(NamedTuple):
     def layout(self) -> Layout:
         return "channels_last" if self.channels_last else "channels_first"
 
+    @property
+    def reductions(self) -> Reductions:
+        return Reductions()
+
     def empty_result(self) -> torch.Tensor:
         return self.a.new_empty_strided(self.out_shape, dense_strides(self.out_shape, self.layout))
 
@@ -74,6 +92,7 @@ class ConvolveCall(NamedTuple):
             a.device,
             self.bias is not None,
             alignment=(alignment_in(a, layout), alignment_in(b, layout)),
+            reductions=self.reductions,
         )
         # Kernels see only addresses, so they would read past a tensor that is too small.
         if (shapes := (a.shape, b.shape, tuple(self.out_shape))) != problem.shapes:
@@ -86,6 +105,21 @@ class ConvolveCall(NamedTuple):
         conventions.check_per_channel("bias", self.bias, problem.bias_size)
         task = Task.of(problem, self, {"a": 0, "b": 1, "bias": 2})
         return CallInfo((task,), self.algorithm, self.insist)
+
+
+class ConvolveStatisticsCall(ConvolveCall):
+    @property
+    def reductions(self) -> Reductions:
+        return BY_SAMPLE
+
+
+class FusedStatisticsCall(FusedCall):
+    @property
+    def reductions(self) -> Reductions:
+        return BY_SAMPLE
+
+
+Call = ConvolveCall | FusedCall | StatisticsCall
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -108,7 +142,7 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     return tuple(results)
 
 
-def answer(call: ConvolveCall | FusedCall) -> tuple[torch.Tensor, DispatchEntry | None]:
+def answer(call: Call) -> tuple[Results, DispatchEntry | None]:
     """Every call that the launcher does not answer itself. Also the entry, if it may keep that."""
     settings = dispatch.settings_in_force()
     # A number that is an operand may change from call to call, unless it is 1 and so left out.
@@ -122,42 +156,79 @@ def answer(call: ConvolveCall | FusedCall) -> tuple[torch.Tensor, DispatchEntry 
             if isinstance(call, FusedCall):
                 fused.check(call)
                 if not call.input.numel() or not call.weight.numel():
-                    return fused.without_products(call), None
+                    out = fused.without_products(call)
+                    return [out, *(by_tensor_operations(out) if _reduces(call) else ())], None
                 if rewritten := fused.with_scales_applied(call):
                     return answer(rewritten)[0], None
-            info = call.info()
-            is_lasting = info.algorithm is not None or not (
-                reentrancy.is_inside_convtune() or torch_internals.is_capturing(call[0].device)
-            )
-            entry = (info if is_lasting else info._replace(algorithm="default")).prepare(settings)
+            entry, is_lasting = _prepare(call, settings)
+            if entry is None:
+                return by_tensor_operations(call[0]), None
             if is_lasting:
                 dispatch.table.put(signature, entry)
             if is_lasting and settings.mode != "off":
                 with reentrancy.signals_relayed():  # The launcher may have to be built.
                     native.install_operators(_FOR_LAUNCHER, settings)
         (step,) = filter(None, entry.steps)
-        out = entry.run(step, entry.arrange(call)).out
+        done = entry.run(step, entry.arrange(call))
+    results = [] if isinstance(call, StatisticsCall) else [done.out]
+    if _reduces(call):
+        results += [done.extras["mean"], done.extras["variance"]]
     is_native = is_lasting and settings.mode != "off" and settings.launcher != "python"
-    return out, entry if is_native else None
+    return results, entry if is_native else None
+
+
+def _prepare(call: Call, settings: Settings) -> tuple[DispatchEntry | None, bool]:
+    """Also whether the entry may serve later calls."""
+    if isinstance(call, StatisticsCall):
+        call.check()
+        return call.prepare(settings), True
+    info = call.info()
+    is_lasting = info.algorithm is not None or not (
+        reentrancy.is_inside_convtune() or torch_internals.is_capturing(call[0].device)
+    )
+    return (info if is_lasting else info._replace(algorithm="default")).prepare(
+        settings
+    ), is_lasting
+
+
+def _reduces(call: Call) -> bool:
+    return isinstance(call, StatisticsCall | ConvolveStatisticsCall | FusedStatisticsCall)
+
+
+def _empty_results(call: Call) -> Results:
+    if isinstance(call, StatisticsCall):
+        call.check()
+        return empty_statistics(call.input)
+    out = call.empty_result()
+    return [out, *(empty_statistics(out) if _reduces(call) else ())]
 
 
 _NUMBERS: dict[type, set[int]] = {}  # The arguments of each kind of call that are such operands.
 _FOR_LAUNCHER: list[native.Operator] = []
 
 
-def _define(name: str, schema: str, kind: Any, *derivative: Any, like: str = "") -> Any:
+def _define(
+    name: str, schema: str, kind: Any, *derivative: Any, like: str = "", results: int = 1
+) -> Any:
     """`derivative` is a backward function and its setup. An operator shares `like`'s entries."""
 
     def handle_miss(*arguments: Any) -> list[Any]:
-        out, entry = answer(kind(*arguments))
-        return [out, entry and entry.encoded]
+        tensors, entry = answer(kind(*arguments))
+        return [*tensors, entry and entry.encoded]
+
+    def returned(tensors: Results) -> Any:
+        return tensors[0] if results == 1 else tuple(tensors)
+
+    def fake(*arguments: Any) -> Any:
+        return returned(_empty_results(kind(*arguments)))
 
     library, qualified = dispatch.library, f"convtune::{name}"
-    library.define(f"{name}{schema} -> Tensor", tags=[torch.Tag.pt2_compliant_tag])
+    returns = ", ".join(["Tensor"] * results)
+    library.define(f"{name}{schema} -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
     # The launcher's kernels, which are for CPU and CUDA, outrank this one once it is loaded.
-    kernel = dispatch.untraced(lambda *arguments: answer(kind(*arguments))[0])
+    kernel = dispatch.untraced(lambda *arguments: returned(answer(kind(*arguments))[0]))
     library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(qualified, lambda *given: kind(*given).empty_result(), lib=library)
+    torch.library.register_fake(qualified, fake, lib=library)
     if derivative:
         backward, save = derivative
         torch.library.register_autograd(qualified, backward, setup_context=save, lib=library)
@@ -183,6 +254,13 @@ def _kind_of(argument: Any) -> str:
 convolve = _define("convolve", _CONVOLVE_SCHEMA, ConvolveCall, _backward, _save)
 fused_conv = _define("fused_conv", fused.SCHEMA, FusedCall, fused.backward, fused.save)
 fused_conv_inference = _define("fused_conv_inference", fused.SCHEMA, FusedCall, like="fused_conv")
+statistics = _define("statistics", "(Tensor input)", StatisticsCall, results=2)
+convolve_statistics = _define(
+    "convolve_statistics", _CONVOLVE_SCHEMA, ConvolveStatisticsCall, results=3
+)
+fused_conv_statistics = _define(
+    "fused_conv_statistics", fused.SCHEMA, FusedStatisticsCall, results=3
+)
 
 
 def call_convolve(*arguments: Any) -> torch.Tensor:
@@ -198,10 +276,22 @@ def call_fused_conv_inference(*arguments: Any) -> torch.Tensor:
     return _by_shortcut("fused_conv_inference", fused_conv_inference, arguments)
 
 
-def _by_shortcut(name: str, operator: Any, arguments: tuple[Any, ...]) -> torch.Tensor:
+def call_statistics(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return _by_shortcut("statistics", statistics, (input,))
+
+
+def call_convolve_statistics(*arguments: Any) -> WithStatistics:
+    return _by_shortcut("convolve_statistics", convolve_statistics, arguments)
+
+
+def call_fused_conv_statistics(*arguments: Any) -> WithStatistics:
+    return _by_shortcut("fused_conv_statistics", fused_conv_statistics, arguments)
+
+
+def _by_shortcut(name: str, operator: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
     shortcut = None if torch.compiler.is_dynamo_compiling() else native.shortcuts.get(name)
-    out = shortcut(arguments) if shortcut else None
-    return operator(*arguments) if out is None else out  # type: ignore[no-any-return]
+    out: Any = shortcut(arguments) if shortcut else None
+    return operator(*arguments) if out is None else out
 
 
 def run_fused(call: FusedCall) -> torch.Tensor:

@@ -23,7 +23,7 @@ using at::Tensor;
 using c10::IValue;
 using Words = std::vector<Word>;
 using Arguments = c10::ArrayRef<IValue>;
-using Results = c10::SmallVector<Tensor, 2>;
+using Results = c10::SmallVector<Tensor, 3>;
 
 struct Reader {
   const Tensor& encoded;

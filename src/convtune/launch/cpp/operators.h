@@ -15,6 +15,7 @@ struct Operator {
   // A letter for each argument: tensor, list, int, float, bool, string, or n for a number that is
   // an operand. Capitals may be None, or left out.
   std::string kinds;
+  size_t results;
 };
 
 // Without enable(), the settings follow the environment from call to call. setenv() gives each
@@ -49,12 +50,13 @@ Signature signature_of(const Operator& op, Arguments arguments) {
   return signature;
 }
 
-// Undefined if the entry fails.
-Tensor follow(const DispatchEntry& entry, Arguments arguments) try {
+// None if the entry fails.
+Results follow(const Operator& op, const DispatchEntry& entry, Arguments arguments) try {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::vector<IValue> kept;
   Results results = run(entry.steps[0], arrange(entry, arguments, kept));
-  return results.empty() ? Tensor() : std::move(results[0]);
+  if (results.size() > op.results) results.resize(op.results);
+  return results;
 } catch (const c10::OutOfMemoryError&) {  // Python has ways that need less.
   return {};
 }
@@ -67,15 +69,15 @@ struct Kernel : c10::OperatorKernel {
   void operator()(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack* stack) {
     const Arguments arguments = torch::jit::last(*stack, op.kinds.size());
     const Signature signature = signature_of(op, arguments);
-    Tensor out;
-    if (const auto entry = table.find(signature)) out = follow(*entry, arguments);
-    if (!out.defined()) {
+    Results results;
+    if (const auto entry = table.find(signature)) results = follow(op, *entry, arguments);
+    if (results.empty()) {
       const auto answer = ask_python(op.miss_handler.c_str(), arguments.vec());
-      table.remember(signature, answer[1]);
-      out = answer[0].toTensor();
+      table.remember(signature, answer[op.results]);
+      for (size_t i = 0; i < op.results; ++i) results.push_back(answer[i].toTensor());
     }
     torch::jit::drop(*stack, op.kinds.size());
-    stack->emplace_back(std::move(out));
+    for (Tensor& result : results) stack->emplace_back(std::move(result));
   }
 };
 

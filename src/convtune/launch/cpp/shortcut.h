@@ -33,6 +33,8 @@ PyObject* PyObject_Type(PyObject*);
 PyObject* PySequence_GetItem(PyObject*, ssize_t);
 ssize_t PySequence_Size(PyObject*);
 PyObject* PyTuple_GetItem(PyObject*, ssize_t);
+PyObject* PyTuple_New(ssize_t);
+int PyTuple_SetItem(PyObject*, ssize_t, PyObject*);
 const char* PyUnicode_AsUTF8AndSize(PyObject*, ssize_t*);
 PyObject* PyUnicode_InternFromString(const char*);
 void Py_DecRef(PyObject*);
@@ -116,7 +118,7 @@ bool push(char kind, PyObject* given, torch::jit::Stack& stack) {
   }
 }
 
-Tensor known_result(const Operator& op, PyObject* arguments) {
+Results known_results(const Operator& op, PyObject* arguments) {
   if (!is_ordinary(c10::impl::tls_local_dispatch_key_set().included_) ||
       at::impl::torch_function_mode_enabled() || at::hasCallbacks()) {
     return {};
@@ -133,13 +135,24 @@ Tensor known_result(const Operator& op, PyObject* arguments) {
   if (!entry) return {};
   const std::unique_ptr<void, void (*)(void*)> without_gil(PyEval_SaveThread(),
                                                            PyEval_RestoreThread);
-  return follow(*entry, stack);
+  return follow(op, *entry, stack);
+}
+
+// One tensor, or a tuple of several. Null if Python is out of memory.
+PyObject* to_python(const Results& results) {
+  if (results.size() == 1) return wrap(results[0]);
+  Owned tuple(PyTuple_New(results.size()));
+  for (size_t i = 0; tuple && i < results.size(); ++i) {
+    PyObject* item = wrap(results[i]);
+    if (!item || PyTuple_SetItem(tuple.get(), i, item)) return nullptr;
+  }
+  return tuple.release();
 }
 
 PyObject* answer(PyObject* op_address, PyObject* arguments) {
   const auto& op = *reinterpret_cast<const Operator*>(PyLong_AsLongLong(op_address));
   try {
-    if (const Tensor out = known_result(op, arguments); out.defined()) return wrap(out);
+    if (const Results out = known_results(op, arguments); !out.empty()) return to_python(out);
   } catch (const std::exception&) {
     // The operator meets the same trouble, and reports it as PyTorch does.
   }
