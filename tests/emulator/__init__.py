@@ -17,7 +17,7 @@ from convtune.backends.program_plan import slot_words
 from convtune.launch.program import Call, Pointer, Program
 
 HERE = Path(__file__).parent
-PRELUDES = ("hopper", "queue")
+PRELUDES = ("hopper", "queue", "functions")
 FAULTS = {1: "out of bounds", 2: "misaligned", 3: "deadlock", 4: "shared memory overrun"}
 
 

@@ -135,6 +135,9 @@ FULLY_FUSED = {
     "padding": (lambda m, x: m.a(F.pad(F.pad(x, (0, 1, 2, 3)), (1, 0))), 1),
     "same": (lambda m, x: F.conv2d(x, m.a.weight[..., :2], padding="same", dilation=(2, 3)), 1),
     "valid": (lambda m, x: F.conv2d(x, m.a.weight, padding="valid", stride=2), 1),
+    "weight from the input": (lambda m, x: F.conv2d(m.a(x), x).relu(), 2),
+    "scaled residual": (lambda m, x: (x + m.a(x)) / 2**0.5, 1),
+    "causal slice": (lambda m, x: m.a(F.pad(x, (2, 2)))[..., :-3].relu(), 1),
     "computed weight": (lambda m, x: F.conv2d(x, m.a.weight / m.a.weight.std()), 1),
     "convtune.conv": (lambda m, x: m.norm(convtune.conv(x, m.a.weight, None, 2, "same")), 1),
 }
@@ -177,7 +180,6 @@ LEFT_ALONE = {
     "padding with ones": (lambda m, x: m.a(F.pad(x, (1, 1), value=1)), "pad"),
     "cropping": (lambda m, x: m.a(F.pad(x, (-1, 1))), "pad"),
     "padded channels": (lambda m, x: m.a(F.pad(x[:, 1:], (0, 0, 0, 0, 1, 0))), "pad"),
-    "weight from the input": (lambda m, x: F.conv2d(m.a(x), x), "conv2d"),
     "no batch axis": (lambda m, x: m.a(x[0]), "conv2d"),
     "batch statistics": (
         lambda m, x: F.batch_norm(m.a(x), None, None, training=True),

@@ -1,6 +1,6 @@
 """The two dense memory orders of a tensor shaped (batch, channels, *space)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, get_args
 
 import torch
@@ -21,11 +21,21 @@ def memory_order(axis_count: int, layout: Layout) -> list[int]:
 
 
 def dense_strides(shape: Sequence[int], layout: Layout) -> tuple[int, ...]:
+    return strides_in_order(shape, memory_order(len(shape), layout))
+
+
+def strides_in_order(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     strides, step = [0] * len(shape), 1
-    for axis in reversed(memory_order(len(shape), layout)):
+    for axis in reversed(order):
         strides[axis] = step
         step *= max(shape[axis], 1)
     return tuple(strides)
+
+
+def order_of(shape: Iterable[int], strides: Iterable[int]) -> tuple[int, ...]:
+    """A tensor's axes, from the outermost in memory. A tie goes to the longer axis."""
+    keys = [(-step, -size) for size, step in zip(shape, strides, strict=True)]
+    return tuple(sorted(range(len(keys)), key=keys.__getitem__))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int], layout: Layout) -> bool:
@@ -49,6 +59,11 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     if _same_memory_order(tensor.shape, own, strides):
         return tensor.as_strided(tensor.shape, strides)
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def in_order(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The tensor, dense with its axes in this order; a copy only if it is not."""
+    return with_strides(tensor, strides_in_order(tensor.shape, order))
 
 
 def in_layout(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:

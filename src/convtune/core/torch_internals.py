@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch._dispatch.python
 import torch.utils._python_dispatch
 import torch.utils._pytree
 
@@ -26,6 +27,12 @@ is_non_overlapping_and_dense = torch._prims_common.is_non_overlapping_and_dense_
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 BATCH_NORM_INFERENCE = torch.ops.aten._native_batch_norm_legit_no_training.default
 TO_COPY = torch.ops.aten._to_copy.default
+NEAREST_EXACT = (
+    torch.ops.aten._upsample_nearest_exact1d.vec,
+    torch.ops.aten._upsample_nearest_exact2d.vec,
+    torch.ops.aten._upsample_nearest_exact3d.vec,
+)
+UNSAFE_INDEX = torch.ops.aten._unsafe_index.Tensor
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 # The attributes that every module has: all, those with its members, and those of no forward pass.
@@ -186,6 +193,41 @@ def is_fake_of(fake: object, real: object) -> bool:
     if not (isinstance(fake, torch._subclasses.FakeTensor) and isinstance(real, torch.Tensor)):
         return False
     return fake.fake_mode.from_tensor(real, static_shapes=True) is fake
+
+
+def has_modes() -> bool:
+    """Whether something in this thread traces or transforms PyTorch's operations."""
+    return bool(torch._C._len_torch_dispatch_stack()) or is_tracing() or is_under_functorch()
+
+
+def fake_mode_of(value: Any) -> Any:
+    """None for real tensors."""
+    fakes = (x for x in tree_leaves(value) if isinstance(x, torch._subclasses.FakeTensor))
+    return next((fake.fake_mode for fake in fakes), None)
+
+
+def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))
+
+
+def with_python_dispatcher() -> contextlib.AbstractContextManager[None]:
+    """Symbolic sizes need it."""
+    return torch._dispatch.python.enable_python_dispatcher()
+
+
+def outside_of_compiling() -> contextlib.AbstractContextManager[Any]:
+    return torch._guards.tracing(None)
+
+
+def inductor_decompositions() -> Any:
+    """Only while Inductor is running."""
+    return torch._inductor.decomposition.select_decomp_table()
+
+
+def wrap_inductor_backend(wrapper: Callable[..., Any]) -> None:
+    """The wrapper takes the original method, then its arguments."""
+    backend: Any = torch._TorchCompileInductorWrapper
+    backend.__call__ = functools.partialmethod(functools.partial(wrapper, backend.__call__))
 
 
 def hooks_after_loading(module: torch.nn.Module) -> dict[int, Callable[..., object]]:

@@ -18,7 +18,7 @@ from convtune.core.fusion import BASIC_EPILOGUE, Fusion
 from convtune.core.hardware import Hardware, hardware_of
 from convtune.core.problem import Problem
 
-_OLDEST_CAPABILITY = (8, 0)
+OLDEST_CAPABILITY = (8, 0)
 _OFFERED = {"quick": 8, "normal": 8, "thorough": 24}
 _REFINED = 2
 _REFINED_DEPTHS = 4  # A filter gradient's fifth, which splits nothing, is for tight limits only.
@@ -117,8 +117,8 @@ class KernelAlgorithm(Algorithm):
 
 def beyond_kernels(problem: Problem, hardware: Hardware) -> Declined | None:
     """What none of convtune's kernels can do."""
-    if hardware.capability < _OLDEST_CAPABILITY:
-        return Declined(f"needs compute capability {_OLDEST_CAPABILITY}, got {hardware.capability}")
+    if hardware.capability < OLDEST_CAPABILITY:
+        return Declined(f"needs compute capability {OLDEST_CAPABILITY}, got {hardware.capability}")
     if problem.dtype == torch.float64:
         return Declined("needs float16, bfloat16 or float32, got float64")
     return _too_large(problem)

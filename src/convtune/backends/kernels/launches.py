@@ -23,7 +23,7 @@ _COMMENTS = {
 
 NULL = Offset(Slot.CONSTANT, 0)
 
-# A number, a table of numbers, a Struct, or a mapping, which becomes a struct of such constants.
+# A number, a table of numbers, a Struct, a Macro, or a mapping, which becomes a struct of those.
 Constants = Mapping[str, Any]
 # An int, an address, or a mapping or list, which stands for a struct or array of such fields.
 Fields = Mapping[str, Any]
@@ -34,6 +34,13 @@ class Struct:
     """Names a struct of the kernel's source."""
 
     name: str
+
+
+@dataclass(frozen=True)
+class Macro:
+    """One line of C++ that convtune itself has written."""
+
+    text: str
 
 
 @dataclass(frozen=True)
@@ -144,6 +151,8 @@ def _declarations(constants: Constants, prefix: str = "") -> Iterator[str]:
     for name, value in constants.items():
         if isinstance(value, Mapping):
             yield f"struct {name} {{ {' '.join(_declarations(value, 'static '))} }};"
+        elif isinstance(value, Macro):
+            yield f"#define {name} {value.text}"
         elif isinstance(value, Struct):
             yield f"using {name} = struct {value.name};"
         elif isinstance(value, Sequence):

@@ -20,7 +20,7 @@ from convtune.api import finish_tuning
 from convtune.backends import platforms, registry
 from convtune.core import reentrancy, torch_internals
 from convtune.core.settings import Settings
-from convtune.integrations.torch import dispatch, dynamic_shapes
+from convtune.integrations.torch import compiling, dispatch, dynamic_shapes
 from convtune.integrations.torch.aten import SCHEMAS, AtenCall, Tensors, override
 from convtune.launch import native
 from convtune.runtime import state
@@ -97,6 +97,7 @@ def _switch_to(settings: Settings | None, new_scope: object = None) -> None:
             if launcher or not active:
                 _remove_python(*_in_python)
         state.set_enabled(settings)
+        compiling.follow(active)
         _cpu_calls = _CpuCalls()
         if launcher:
             _install_native(launcher)

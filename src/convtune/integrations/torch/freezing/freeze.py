@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph
 
 from convtune.core import torch_internals
 from convtune.core.errors import ConvtuneWarning
@@ -19,9 +18,9 @@ from convtune.integrations.torch.freezing.guards import Trace
 from convtune.integrations.torch.freezing.layout import as_function, faster_layout
 from convtune.integrations.torch.freezing.original import cloned, forget, is_within, run_stateless
 from convtune.integrations.torch.graph import nodes, simplify
-from convtune.integrations.torch.graph.fusion import fuse
-from convtune.integrations.torch.graph.layer import widen_channels
 from convtune.integrations.torch.graph.lowering import lower
+from convtune.integrations.torch.graph.regions import fuse_regions
+from convtune.integrations.torch.graph.rewrite import rewrite
 from convtune.runtime import autotuner
 
 _MOST_DIFFERENCE = 0.2  # Of an output's norm. Rounding in a deep 16-bit model stays well below.
@@ -49,25 +48,17 @@ def freeze(
     captured = capture(flat, cloned(leaves))
     forget(kept)  # Or the example's values would pass for those of each call.
     with torch_internals.without_autocast(), autotuner.at_once():
-        _rewrite(captured.graph, wanted)
-        graphs = {each: lower(captured.graph, each) for each in ([layout] if layout else LAYOUTS)}
+        simplify.normalise(captured.graph)
+        fold_constants(captured.graph)
+        rewrite(captured.graph, wanted)
+        layouts = [layout] if layout else LAYOUTS
+        graphs = {each: fuse_regions(lower(captured.graph, each)) for each in layouts}
         layout = layout or faster_layout(graphs, captured.branches, cloned(leaves))
         function, code = as_function(graphs[layout], captured.branches, pool)
         got = function(*cloned(leaves))
         if not any(map(nodes.is_random, captured.graph.nodes)):
             _compare(got, wanted)
     return Frozen(function, code, layout, results, captured.overwritten)
-
-
-def _rewrite(graph: Graph, outputs: Sequence[Any]) -> None:
-    simplify.normalise(graph)
-    fold_constants(graph)
-    simplify.pin_strides(graph, outputs)
-    simplify.drop_copies(graph)
-    simplify.merge_sigmoids(graph)
-    fuse(graph)
-    simplify.drop_copies(graph)
-    widen_channels(graph)
 
 
 def _compare(got: Sequence[Any], wanted: Sequence[Any]) -> None:

@@ -1,16 +1,17 @@
-"""A convolution with constant weights: how to recognise one in a graph, and to widen it."""
+"""A convolution as one node, whichever operator stood for it."""
 
-import math
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
 from convtune.core import arguments
+from convtune.core.problem import Direction
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
-from convtune.integrations.torch.graph.nodes import aten, unrounded
+from convtune.integrations.torch.graph.builder import Builder, Value
+from convtune.integrations.torch.graph.nodes import aten
 
 OWN_CONVOLUTION = operators.convolve
 _FORWARD = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.convolution.default)
@@ -19,63 +20,36 @@ _TRANSPOSED = (
     aten.conv_transpose2d.input,
     aten.conv_transpose3d.input,
 )
-_WHOLE_BITS = 13  # Enough for a 9x9 binomial filter. Learned weights span more, even in 16 bits.
-_MULTIPLE = 8
-_MOST_GROWTH = 1.5  # Beyond it, the added traffic would outweigh the faster kernels.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Layer:
-    """activation(scale * convolution + side_scale * side + bias).
+    """activation(scale * convolution + side_scale * side + bias). The names are a Problem's."""
 
-    `scale` and `bias` have a float64 for each output channel. Nothing is rounded to `dtype` until
-    all folding is done.
-    """
-
-    weight: torch.Tensor
-    scale: torch.Tensor
-    bias: torch.Tensor
-    dtype: torch.dtype
-    output: tuple[int, ...]
+    direction: Direction
     stride: tuple[int, ...]
     low: tuple[int, ...]
     high: tuple[int, ...]
     dilation: tuple[int, ...]
     groups: int
-    transposed: bool
+    scale: float = 1.0
     side_scale: float = 0.0
     activation: str = "none"
     negative_slope: float = 0.0
 
-    def then_affine(self, scale: torch.Tensor | float, shift: torch.Tensor | float) -> Self | None:
-        """This layer times `scale`, plus `shift`. None if the weights cannot take that in."""
-        folded = replace(self, scale=self.scale * scale, bias=self.bias * scale + shift)
-        # Such a filter gives exact counts and zeros, and only a power of two keeps it so.
-        if (folded.scale.frexp().mantissa.abs() != 0.5).any() and _is_whole(self.weight):
-            return None
-        limits, unscaled = torch.finfo(self.dtype), self.weight.abs().max().item()
-        largest = unscaled * folded.scale.abs().max().item()
-        if 0 < largest < min(limits.smallest_normal, unscaled):  # Every weight would lose digits.
-            return None
-        return folded if largest <= limits.max and folded.bias.abs().max() <= limits.max else None
 
-    def folded_weight(self) -> torch.Tensor:
-        by_group: torch.Tensor = self.weight.double().unflatten(0, (self.groups, -1))
-        shape = (self.groups, 1, -1) if self.transposed else (self.groups, -1, 1)
-        scale = self.scale.view(*shape, *[1] * len(self.stride))
-        return (by_group * scale).flatten(0, 1).to(self.dtype)
+class Operands(NamedTuple):
+    """A layer node's arguments. `scales` replaces `scale`; only a forward layer has no `shape`."""
+
+    a: Value
+    b: Value
+    bias: Value = None
+    side: Value = None
+    scales: Value = None
+    shape: Any = None
 
 
-def _is_whole(weight: torch.Tensor) -> bool:
-    """Whether it is small whole numbers times a power of two, as a box or Sobel filter is."""
-    values = weight.double()
-    if not (largest := values.abs().max().item()):
-        return False
-    unit = math.ldexp(1, math.frexp(largest)[1] - _WHOLE_BITS)
-    return not (values / unit).frac().any()
-
-
-def fused_layer(input: torch.Tensor, side: torch.Tensor | None) -> torch.Tensor:
+def fused_layer(*operands: Any) -> torch.Tensor:
     """The target of a node that stands for the Layer in its `meta`, until a layout is chosen."""
     raise TypeError("a graph with layers must be lowered before it runs")
 
@@ -84,42 +58,24 @@ def layers_of(graph: Graph) -> dict[Node, Layer]:
     return {node: node.meta["layer"] for node in graph.nodes if nodes.calls(node, fused_layer)}
 
 
-def recognise(node: Node) -> tuple[Layer, Node] | None:
-    """The layer and its input; None for anything that is left to PyTorch."""
-    if (given := _convolution_arguments(node)) is None:
-        return None
-    out, weight, bias = nodes.traced(node), given["weight"], given["bias"]
-    if not nodes.is_constant(weight) or not (bias is None or nodes.is_constant(bias)):
-        return None
-    x, weight = nodes.traced(given["input"]), unrounded(weight)
-    if x is None or x.dim() != weight.dim() or 0 in (x.numel(), out.numel()):
-        return None
-    if out.dtype not in arguments.DTYPES.values() or out.device.type not in ("cpu", "cuda"):
-        return None
+def operands_of(node: Node) -> Operands:
+    return Operands(*node.args)
 
-    def per_axis(name: str) -> tuple[int, ...]:
-        return arguments.per_axis(name, given[name], out.dim() - 2, 0)
 
-    stride, low, high = per_axis("stride"), per_axis("padding"), per_axis("high")
-    if given["transposed"]:
-        high = tuple(cut - more for cut, more in zip(high, per_axis("output_padding"), strict=True))
-        if any(-cut >= step for cut, step in zip(high, stride, strict=True)):
-            return None  # No forward convolution has these sizes.
-    ones = weight.new_ones(out.shape[1], dtype=torch.float64)
-    layer = Layer(
-        weight=weight,
-        scale=ones,
-        bias=torch.zeros_like(ones) if bias is None else unrounded(bias).double(),
-        dtype=out.dtype,
-        output=tuple(out.shape),
-        stride=stride,
-        low=low,
-        high=tuple(max(cut, 0) for cut in high),
-        dilation=per_axis("dilation"),
-        groups=given["groups"],
-        transposed=given["transposed"],
-    )
-    return layer, given["input"]
+def add_layer(before: Node, layer: Layer, operands: Operands, like: torch.Tensor) -> Node:
+    node = nodes.add_call(before, fused_layer, *map(Builder(before).node, operands), like=like)
+    node.meta["layer"] = layer
+    return node
+
+
+def recognise(graph: Graph) -> None:
+    """Makes a layer of each convolution, and of each gradient of one, that a Problem can be."""
+    for node in list(graph.nodes):
+        if nodes.calls(node, aten.convolution_backward.default):
+            _recognise_gradients(node)
+        elif (given := _convolution_arguments(node)) is not None:
+            _recognise_convolution(node, given)
+    nodes.prune(graph)
 
 
 def _convolution_arguments(node: Node) -> dict[str, Any] | None:
@@ -128,76 +84,79 @@ def _convolution_arguments(node: Node) -> dict[str, Any] | None:
         return None
     given = nodes.arguments_of(node)
     if node.target is not OWN_CONVOLUTION:
-        return {"transposed": node.target in _TRANSPOSED, "high": given["padding"]} | given
+        return {"transposed": node.target in _TRANSPOSED} | given
     if given["direction"] != "forward" or given["algorithm"] is not None:
         return None
     renamed = {"input": given["a"], "weight": given["b"], "padding": given["low"]}
     return given | renamed | {"transposed": False}
 
 
-def widen_channels(graph: Graph) -> None:
-    """Rounds awkward channel counts up, where only convolutions see the channels.
+def _recognise_convolution(node: Node, given: dict[str, Any]) -> None:
+    direction: Direction = "backward_input" if given["transposed"] else "forward"
+    if (layer := _layer(direction, given, node)) is None:
+        return
+    operands = Operands(given["input"], given["weight"], given["bias"])
+    if given["transposed"]:
+        build, out = Builder(node), nodes.traced(node)
+        batch, _, *sizes = build.shape(operands.a)
+        ends = zip(
+            sizes, layer.stride, out.shape[2:], nodes.traced(operands.a).shape[2:], strict=True
+        )
+        space = [
+            build.plus(build.times(size, step), nodes.example(made) - step * nodes.example(read))
+            for size, step, made, read in ends
+        ]
+        operands = operands._replace(shape=[batch, int(out.shape[1]), *space])
+    nodes.replace(node, add_layer(node, layer, operands, nodes.traced(node)))
 
-    The fastest kernels need each pixel on a 16-byte boundary. The added channels repeat real ones,
-    and each reader shares a channel's weights between the two. Channels of zeros would not do:
-    zero times an infinity is NaN.
-    """
-    for node in layers_of(graph):
-        layer = node.meta["layer"]
-        channels, pixels = layer.output[1], math.prod(layer.output[2:])
-        extra = -channels % _MULTIPLE
-        if not extra or (pixels > 1 and channels + extra > _MOST_GROWTH * channels):
+
+def _recognise_gradients(node: Node) -> None:
+    given = nodes.arguments_of(node)
+    gradient, x, weight = given["grad_output"], given["input"], given["weight"]
+    is_transposed = given["transposed"]
+    for_input = _layer("forward" if is_transposed else "backward_input", given, gradient)
+    for_weight = _layer("backward_filter", given, gradient)
+    if for_input is None or for_weight is None:
+        return
+    for result in list(node.users):
+        build, like = Builder(node), result.meta.get("val")
+        if like is None:
             continue
-        if layer.groups > 1 or not _only_layers_see(node):
-            continue
-        while extra:
-            count = min(extra, node.meta["layer"].output[1])
-            _repeat_channels(node, count)
-            extra -= count
-
-
-def _only_layers_see(node: Node) -> bool:
-    """Whether this layer's channels end in ungrouped layers, perhaps by way of depthwise ones."""
-    if node.meta["layer"].transposed or node.args[1] is not None:
-        return False
-    for user in node.users:
-        reader = user.meta.get("layer")
-        if reader is None or reader.transposed or user.args[1] is node:
-            return False
-        if reader.groups > 1 and not (_is_depthwise(reader) and _only_layers_see(user)):
-            return False
-    return True
-
-
-def _is_depthwise(layer: Layer) -> bool:
-    return layer.weight.shape[:2] == (layer.groups, 1)
-
-
-def _repeat_channels(node: Node, count: int) -> None:
-    """Appends copies of the first `count` output channels."""
-    layer = node.meta["layer"]
-    batch, channels, *space = layer.output
-    node.meta["layer"] = replace(
-        layer,
-        weight=torch.cat([layer.weight, layer.weight[:count]]),
-        scale=torch.cat([layer.scale, layer.scale[:count]]),
-        bias=torch.cat([layer.bias, layer.bias[:count]]),
-        output=(batch, channels + count, *space),
-        groups=layer.groups + count if layer.groups > 1 else 1,
-    )
-    for user in node.users:
-        reader = user.meta["layer"]
-        if reader.groups > 1:
-            _repeat_channels(user, count)
+        if result.args[1] == 0:
+            operands = Operands(gradient, weight, shape=None if is_transposed else build.shape(x))
+            made = add_layer(node, for_input, operands, like)
+        elif result.args[1] == 1:
+            pair = (gradient, x) if is_transposed else (x, gradient)
+            made = add_layer(node, for_weight, Operands(*pair, shape=build.shape(weight)), like)
         else:
-            user.meta["layer"] = _with_shared_weights(reader, count)
+            made = build(aten.sum.dim_IntList, gradient, [0, *range(2, 2 + len(for_input.stride))])
+        nodes.replace(result, made)
 
 
-def _with_shared_weights(reader: Layer, count: int) -> Layer:
-    weight = reader.folded_weight()  # Rounded first, so that the two shares add up exactly.
-    shared = weight[:, :count]
-    half = shared / 2
-    # The smallest number has no half, and must not become a zero.
-    other = torch.where(half == 0, shared, half)
-    weight = torch.cat([shared - half, weight[:, count:], other], 1)
-    return replace(reader, weight=weight, scale=torch.ones_like(reader.scale))
+def _layer(direction: Direction, given: dict[str, Any], output: Node) -> Layer | None:
+    """None for anything that is left to PyTorch."""
+    out, x, weight = fakes = [
+        nodes.traced(each) for each in (output, given["input"], given["weight"])
+    ]
+    if any(each is None or not nodes.example(each.numel()) for each in fakes):
+        return None
+    if x.dim() != weight.dim() or not nodes.is_static([*weight.shape, x.shape[1], out.shape[1]]):
+        return None
+    fakes += [nodes.traced(bias)] if (bias := given.get("bias")) is not None else []
+    if len({(each.dtype, each.device) for each in fakes}) > 1:
+        return None
+    if out.dtype not in arguments.DTYPES.values() or out.device.type not in ("cpu", "cuda"):
+        return None
+    window = [given[name] for name in ("stride", "padding", "dilation")]
+    window += [given.get("high", given["padding"]), given.get("output_padding", [0])]
+    if any(isinstance(each, Node) for part in (*window, [given["groups"]]) for each in part):
+        return None
+    stride, low, dilation, high, extra = (
+        arguments.per_axis("window", each, x.dim() - 2, 0) for each in window
+    )
+    if given["transposed"]:
+        high = tuple(cut - more for cut, more in zip(high, extra, strict=True))
+        if any(-cut >= step for cut, step in zip(high, stride, strict=True)):
+            return None  # No forward convolution has these sizes.
+    high = tuple(max(cut, 0) for cut in high)
+    return Layer(direction, stride, low, high, dilation, given["groups"])

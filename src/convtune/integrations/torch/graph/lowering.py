@@ -1,54 +1,96 @@
 """Gives a graph's layers a layout, and makes each one a call of an operator."""
 
+import operator
+from typing import Any
+
 from torch.fx import Graph, Node
 
-from convtune.core.layouts import Layout, dense_strides, in_layout, with_strides
+from convtune.core.layouts import Layout, in_layout, memory_order
+from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
-from convtune.integrations.torch.graph.layer import OWN_CONVOLUTION, Layer, layers_of
-from convtune.integrations.torch.operators import call_fused_conv_inference
+from convtune.integrations.torch.graph.builder import like
+from convtune.integrations.torch.graph.layer import Layer, layers_of, operands_of
+from convtune.integrations.torch.graph.simplify import arranged
+
+# Each function skips some of its operator's host time.
+SHORTCUTS = {
+    operators.call_convolve: operators.convolve,
+    operators.call_convolve_statistics: operators.convolve_statistics,
+    operators.call_fused_conv_inference: operators.fused_conv_inference,
+    operators.call_fused_conv_statistics: operators.fused_conv_statistics,
+    operators.call_statistics: operators.statistics,
+}
 
 
 def lower(graph: Graph, layout: Layout) -> Graph:
-    """A copy in which each layer is one call of an operator; the call keeps the layer's `meta`."""
+    """A lowered copy."""
     lowered = copy_of(graph)
-    arranged: dict[Node, Node] = {}
-    for node, layer in layers_of(lowered).items():
-        for operand in node.all_input_nodes:
-            if "layer" not in operand.meta:
-                if operand not in arranged:
-                    arranged[operand] = _arrange(operand, node, layout)
-                node.replace_input_with(operand, arranged[operand])
-        _call_operator(node, layer, layout)
-    nodes.prune(lowered)
+    lower_in_place(lowered, dict.fromkeys(layers_of(lowered), layout))
     return lowered
+
+
+def lower_in_place(graph: Graph, layouts: dict[Node, Layout]) -> None:
+    """A layer's call keeps its `meta`."""
+    made: dict[tuple[Node, Layout], Node] = {}
+    for node, layout in layouts.items():
+        a, b, bias, side, _, _ = operands_of(node)
+        for operand in filter(None, (a, b, side)):
+            if layouts.get(operand) != layout:
+                if (operand, layout) not in made:
+                    made[operand, layout] = _arrange(operand, node, layout)
+                node.replace_input_with(operand, made[operand, layout])
+        if nodes.is_constant(bias):
+            dense = nodes.constant(bias).contiguous()
+            node.replace_input_with(bias, nodes.add_constant(graph, dense, "bias"))
+    for node, layout in layouts.items():
+        _call_operator(node, node.meta["layer"], layout)
+    for node in graph.find_nodes(op="call_function", target=operators.statistics):
+        node.target = operators.call_statistics
+    nodes.prune(graph)
 
 
 def _arrange(operand: Node, first_user: Node, layout: Layout) -> Node:
     """Puts an operand in the layout once. The operator would, but for each layer that reads it."""
     if nodes.is_constant(operand):
-        return nodes.add_constant(operand.graph, in_layout(nodes.constant(operand), layout))
-    like = nodes.traced(operand)
-    strides = dense_strides(like.shape, layout)
-    return nodes.add_call(first_user, with_strides, operand, strides, like=like)
+        value = in_layout(nodes.constant(operand), layout)
+        return nodes.add_constant(operand.graph, value, "weight")
+    return arranged(first_user, operand, memory_order(like(operand).dim(), layout))
 
 
 def _call_operator(node: Node, layer: Layer, layout: Layout) -> None:
-    source, side = node.args
-    weight = nodes.add_constant(node.graph, in_layout(layer.folded_weight(), layout), "weight")
-    bias = None
-    if layer.bias.any():
-        bias = nodes.add_constant(node.graph, layer.bias.to(layer.dtype), "bias")
+    a, b, bias, side, scales, shape = operands_of(node)
     window = (layer.stride, layer.low, layer.high, layer.dilation, layer.groups)
     last = layout == "channels_last"
-    if layer.transposed:
-        operands, algorithm, insist = (source, weight, bias), None, True
-        node.target = OWN_CONVOLUTION
-        node.args = (*operands, "backward_input", layer.output, *window, last, algorithm, insist)
+    targets: tuple[Any, Any]
+    if layer.direction == "forward":
+        factors = (layer.scale, scales, layer.side_scale, None)
+        node.args = (
+            a,
+            b,
+            bias,
+            side,
+            *factors,
+            *window,
+            layer.activation,
+            layer.negative_slope,
+            last,
+        )
+        targets = operators.call_fused_conv_inference, operators.call_fused_conv_statistics
     else:
-        scales = (1.0, None, layer.side_scale, None)
-        activation = (layer.activation, float(layer.negative_slope))
-        node.target = call_fused_conv_inference
-        node.args = (source, weight, bias, side, *scales, *window, *activation, last)
+        algorithm, insist = None, True
+        node.args = (a, b, bias, layer.direction, shape, *window, last, algorithm, insist)
+        targets = operators.call_convolve, operators.call_convolve_statistics
+    asking = [user for user in node.users if nodes.calls(user, operators.statistics)]
+    node.target = targets[bool(asking)]
+    if asking:
+        others, (question,) = [user for user in node.users if user not in asking], asking
+        node.meta["val"] = (like(node), *like(question))
+        out = nodes.add_call(node.next, operator.getitem, node, 0, like=like(node)[0])
+        for user in others:
+            user.replace_input_with(node, out)
+        for answer in list(question.users):
+            index: Any = answer.args[1]
+            answer.args = (node, 1 + index)
 
 
 def copy_of(graph: Graph) -> Graph:

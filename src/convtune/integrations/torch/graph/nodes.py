@@ -2,7 +2,7 @@
 
 The passes keep their notes in a node's `meta`:
 
-    val         the fake tensor that tracing saw
+    val         the fake tensor that tracing saw; its sizes may be symbols
     constant    the value of a constant, which is a placeholder in the graph
     unrounded   a constant's value before a cast narrowed it
     layer       the Layer that the node computes
@@ -10,14 +10,22 @@ The passes keep their notes in a node's `meta`:
     pinned      the node that holds this one's value in its original strides
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.experimental import symbolic_shapes
 
 from convtune.core import torch_internals
 
 aten = torch.ops.aten
+prims = torch.ops.prims
+
+CASTS = (torch_internals.TO_COPY, prims.convert_element_type.default)
+RESHAPES = (aten.view.default, aten.reshape.default, torch_internals.UNSAFE_VIEW)
+# Where a node comes from, and whether a backward pass computes it again.
+_INHERITED = ("stack_trace", "nn_module_stack", "partitioner_tag", "recompute", "ac_graph_id")
 
 
 def calls(value: object, *targets: object) -> bool:
@@ -50,9 +58,26 @@ def other_operand(binary: Node, known: Node) -> Any:
 def traced(value: object) -> Any:
     """The fake tensor that tracing saw; None for anything else, or if data decides its size."""
     fake = value.meta.get("val") if isinstance(value, Node) else None
-    if isinstance(fake, torch.Tensor) and all(isinstance(size, int) for size in fake.shape):
-        return fake
-    return None
+    if not isinstance(fake, torch.Tensor) or fake.layout != torch.strided or fake.is_nested:
+        return None
+    is_known = is_static(fake.shape) or not symbolic_shapes.free_unbacked_symbols(fake.shape)
+    return fake if is_known else None
+
+
+def is_static(sizes: Iterable[Any]) -> bool:
+    return all(symbolic_shapes.is_concrete_int(size) for size in sizes)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Whether two sizes, or two shapes, are equal for every input. `==` would add a guard."""
+    if isinstance(first, tuple | list):
+        return len(first) == len(second) and all(map(same, first, second))
+    return bool(symbolic_shapes.statically_known_true(first == second))
+
+
+def example(size: Any) -> int:
+    """A size as it was while tracing. Only speed may depend on it."""
+    return size if isinstance(size, int) else int(size.node.hint)
 
 
 def is_constant(value: object) -> bool:
@@ -80,6 +105,7 @@ def add_call(before: Node, target: Any, *args: Any, like: Any = None, **kwargs: 
     """`like` is a tensor with the result's shape and dtype."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
+    node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}
     node.meta["val"] = like
     return node
 
@@ -91,13 +117,19 @@ def replace(node: Node, other: Node) -> None:
 
 def cast_source(value: object) -> Node | None:
     """The operand of a node that changes nothing but the dtype, between floating-point ones."""
-    if not isinstance(value, Node) or not calls(value, torch_internals.TO_COPY):
+    if not isinstance(value, Node) or not calls(value, *CASTS):
         return None
     source = value.all_input_nodes[0]
     before, after = traced(source), traced(value)
-    if before is None or before.device != after.device:
+    if before is None or after is None or before.device != after.device:
         return None
     return source if before.is_floating_point() and after.is_floating_point() else None
+
+
+def before_casts(node: Node) -> Node:
+    while (source := cast_source(node)) is not None:
+        node = source
+    return node
 
 
 def prune(graph: Graph) -> None:

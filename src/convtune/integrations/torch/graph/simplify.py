@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from convtune.core import torch_internals
-from convtune.core.layouts import with_strides
+from convtune.core.layouts import in_order, order_of, strides_in_order, with_strides
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.layer import OWN_CONVOLUTION
 from convtune.integrations.torch.graph.nodes import aten
@@ -24,8 +24,10 @@ _BATCH_NORMS = (
 
 # Up to this many elements, an exponential for each costs less than one more launch.
 _MOST_GATED = {"cuda": 1 << 20, "cpu": 1 << 11}
-_VIEWS = (aten.view.default, torch_internals.UNSAFE_VIEW)
-_TAKE_ANY_STRIDES = (torch_internals.TO_COPY, torch_internals.UNSAFE_VIEW, OWN_CONVOLUTION)
+_TAKE_ANY_STRIDES = (
+    *(*nodes.CASTS, *nodes.RESHAPES, OWN_CONVOLUTION),
+    *(torch_internals.UNSAFE_INDEX, *torch_internals.NEAREST_EXACT),
+)
 _NEED_THEIR_STRIDES = (
     aten.as_strided.default,
     aten.as_strided_copy.default,
@@ -57,10 +59,12 @@ def _respell_batch_norm(result: Node) -> None:
 
 
 def drop_copies(graph: Graph) -> None:
-    """Drops clones, aliases (eval-mode dropout is one) and casts that are undone at once."""
+    """Drops clones, aliases (eval-mode dropout is one) and whatever else changes no value."""
+    written = {_owner(n.args[0]) for n in graph.nodes if _writes(n) and isinstance(n.args[0], Node)}
     for node in reversed(graph.nodes):
         # A pinned copy stays: without it, an output could share an input's memory.
-        if "pinned" not in node.meta and (source := _source_of_needless_copy(node)):
+        source = None if "pinned" in node.meta else _source_of_needless_copy(node)
+        if source is not None and _owner(source) not in written:
             nodes.replace(node, source)
     nodes.prune(graph)
 
@@ -68,7 +72,17 @@ def drop_copies(graph: Graph) -> None:
 def _source_of_needless_copy(node: Node) -> Node | None:
     if nodes.calls(node, aten.alias.default, aten.detach.default):
         return node.all_input_nodes[0]
+    if nodes.calls(node, *nodes.RESHAPES):
+        before, after = nodes.traced(node.args[0]), nodes.traced(node)
+        is_idle = before is not None and after is not None and nodes.same(before.shape, after.shape)
+        return node.all_input_nodes[0] if is_idle else None
+    if nodes.calls(node, aten.mul.Tensor, aten.div.Tensor):
+        before = nodes.traced(node.args[0])
+        is_idle = node.args[1] == 1 and before is not None and before.is_floating_point()
+        return node.all_input_nodes[0] if is_idle else None
     if nodes.calls(node, aten.clone.default):
+        if nodes.calls(node.args[0], aten.slice.Tensor):  # It lets the rest be freed.
+            return None
         # Without a shared rearrangement, each user might make its own.
         is_shared = len(node.users) > 1 and node.kwargs.get("memory_format") is not None
         return None if is_shared else node.all_input_nodes[0]
@@ -77,6 +91,17 @@ def _source_of_needless_copy(node: Node) -> Node | None:
         return None
     first, middle, last = (nodes.traced(each).dtype for each in (source, wide, node))
     return source if first == last and middle.itemsize > first.itemsize else None
+
+
+def _writes(node: Node) -> bool:
+    called = nodes.operator_of(node)
+    return called is not None and torch_internals.schema_of(called).is_mutable
+
+
+def _owner(node: Node) -> Node:
+    while (viewed := _viewed(node)) is not None:
+        node = viewed
+    return node
 
 
 def merge_sigmoids(graph: Graph) -> None:
@@ -94,7 +119,7 @@ def merge_sigmoids(graph: Graph) -> None:
             continue
         if x is gate:
             product.target, product.args = aten.silu.default, (x,)
-        elif fakes[2].numel() <= _MOST_GATED.get(fakes[2].device.type, 0):
+        elif nodes.example(fakes[2].numel()) <= _MOST_GATED.get(fakes[2].device.type, 0):
             # softplus_backward(x, gate) is x * sigmoid(gate), which ATen has under no other name.
             product.target = aten.softplus_backward.default
             # Beyond the threshold, where the sigmoid rounds to 1, it passes x on unchanged.
@@ -103,10 +128,10 @@ def merge_sigmoids(graph: Graph) -> None:
 
 
 def pin_strides(graph: Graph, outputs: Sequence[Any]) -> None:
-    """After this, any other node may change its layout. `outputs` are the model's real ones."""
+    """After this, any other node may change its layout. `outputs` are the real ones, if known."""
     end = graph.output_node()
     results: Any = end.args[0]
-    for result, real in zip(results, outputs, strict=True):
+    for result, real in zip(results, outputs, strict=False):
         if nodes.traced(result) is not None and _viewed(result) is None and _is_dense(real):
             result.meta["strides"] = real.stride()  # Fake tensors only imitate them.
     for node in list(graph.nodes):
@@ -114,7 +139,7 @@ def pin_strides(graph: Graph, outputs: Sequence[Any]) -> None:
             for operand in node.all_input_nodes:
                 _pin(node, operand, escapes=node is end)
     for node in graph.nodes:
-        if nodes.calls(node, *_VIEWS):
+        if nodes.calls(node, *nodes.RESHAPES):
             node.target = aten.reshape.default
 
 
@@ -123,6 +148,8 @@ def _notices_strides(node: Node) -> bool:
         return True
     if (called := nodes.operator_of(node)) is None or called in _TAKE_ANY_STRIDES:
         return False
+    if torch.Tag.pointwise in called.tags or called.namespace == "prims":
+        return nodes.is_random(node) or "strided" in called.__name__
     # Private and foreign operators may rely on a contiguous() that tracing saw do nothing.
     is_public = called.namespace == "aten" and not called.__name__.startswith("_")
     return not is_public or called in _NEED_THEIR_STRIDES or nodes.is_random(node)
@@ -137,15 +164,27 @@ def _pin(user: Node, operand: Node, escapes: bool) -> None:
         copy = nodes.add_call(user, aten.clone.default, operand, like=nodes.traced(operand))
         user.replace_input_with(operand, copy)
         operand = copy
-    if operand.op != "call_function" or operand.target is with_strides:
+    if operand.op != "call_function" or operand.target in (with_strides, in_order):
         return
     if "pinned" not in operand.meta:
         pinned = operand
         if _is_dense(fake := nodes.traced(operand)):
-            strides = operand.meta.get("strides", fake.stride())
-            pinned = nodes.add_call(operand.next, with_strides, operand, strides, like=fake)
+            strides = tuple(map(nodes.example, operand.meta.get("strides", fake.stride())))
+            order = order_of(map(nodes.example, fake.shape), strides)
+            pinned = arranged(operand.next, operand, order, strides)
         operand.meta["pinned"] = pinned
     user.replace_input_with(operand, operand.meta["pinned"])
+
+
+def arranged(
+    before: Node, operand: Node, order: Sequence[int], strides: Sequence[int] = ()
+) -> Node:
+    """The operand, dense in this order of axes. `strides` settle those of axes of size 1."""
+    fake = nodes.traced(operand)
+    if not nodes.is_static(fake.shape):
+        return nodes.add_call(before, in_order, operand, tuple(order), like=fake)
+    strides = strides or strides_in_order(list(map(int, fake.shape)), order)
+    return nodes.add_call(before, with_strides, operand, tuple(strides), like=fake)
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -159,5 +198,5 @@ def _viewed(node: Node) -> Node | None:
         parts = node.all_input_nodes[0]
         return parts if _viewed(parts) else None
     called = nodes.operator_of(node)
-    is_view = called is not None and (called.is_view or called in _VIEWS)
+    is_view = called is not None and (called.is_view or called in nodes.RESHAPES)
     return node.all_input_nodes[0] if is_view else None

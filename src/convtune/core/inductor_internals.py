@@ -1,0 +1,45 @@
+"""The private names of torch.compile. They are apart, as they are slow to import."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo.guards
+import torch._dynamo.source
+import torch._dynamo.symbolic_convert
+import torch._inductor.compile_fx
+import torch._inductor.config
+import torch._inductor.custom_graph_pass
+import torch._inductor.decomposition
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+CustomGraphPass = torch._inductor.custom_graph_pass.CustomGraphPass
+hash_of_files = torch._inductor.custom_graph_pass.get_hash_for_files
+
+
+def config_for(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    config: dict[str, Any] = torch._TorchCompileInductorWrapper(mode, options, None).config
+    return config
+
+
+def setting(config: Mapping[str, Any], name: str) -> Any:
+    return config.get(name, getattr(torch._inductor.config, name))
+
+
+def compile(model: GraphModule, inputs: Sequence[Any], config: dict[str, Any]) -> Any:
+    return torch._inductor.compile_fx.compile_fx(model, inputs, config_patches=config)
+
+
+def require_strides(node: Node) -> None:
+    """Or Inductor would take itself to be free to choose those of the operator's arguments."""
+    node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+
+
+def recompile_on_change(module: str, name: str) -> None:
+    """For the frame that is being compiled, and a global of the module."""
+    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if tracer is not None:
+        source = torch._dynamo.source.AttrSource(tracer.import_source(module), name)
+        guard: Callable[..., Any] = torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH
+        torch._dynamo.guards.install_guard(source.make_guard(guard))

@@ -1,0 +1,142 @@
+"""The pass inside torch.compile. Inductor compiles all that is not a convolution."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from convtune.core import inductor_internals, torch_internals
+from convtune.core.layouts import (
+    Layout,
+    in_order,
+    order_of,
+    strides_in_order,
+    with_strides,
+)
+from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.builder import Builder, like, trace
+from convtune.integrations.torch.graph.layer import layers_of, operands_of
+from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
+from convtune.integrations.torch.graph.nodes import aten
+from convtune.integrations.torch.graph.rewrite import rewrite
+
+_FEWEST_CHANNELS = 16  # Of a layer that gains from channels-last.
+# With these, Inductor does not call aten::convolution, where enable() waits.
+_BYPASSING = ("cpp_wrapper", "max_autotune", "max_autotune_gemm", "conv_1x1_as_mm")
+
+
+def backend(
+    model: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """torch.compile(model, backend="convtune"). `mode` and `options` are Inductor's."""
+    config = inductor_internals.config_for(mode, options)
+    return inductor_internals.compile(model, inputs, with_pass(config, always=True))
+
+
+def with_pass(config: Mapping[str, Any], always: bool) -> dict[str, Any]:
+    """Inductor's options, with the pass behind the user's own.
+
+    Unless `always`, a training graph whose convolutions reach enable() anyway is left as it is.
+    """
+    setting = functools.partial(inductor_internals.setting, config)
+    name = "joint_custom_pre_pass"  # Earlier than freezing, which then folds the new filters.
+    own = _Pass(setting(name), trains=always or any(map(setting, _BYPASSING)))
+    return {**config, name: own}
+
+
+class _Pass(inductor_internals.CustomGraphPass):
+    def __init__(self, earlier: Any, trains: bool) -> None:
+        self._earlier = (
+            list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
+        )
+        self._trains = trains
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self._earlier:
+            each(graph)
+        is_training = any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
+        convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
+        if convolutions and (self._trains or not is_training):
+            mode = torch_internals.fake_mode_of(like(convolutions[0]))
+            rewrite(graph, for_inductor=True)
+            lower_in_place(graph, _layouts(graph))
+            _trace_again(graph, mode)
+
+    def uuid(self) -> Any:
+        """Inductor's cache skips passes. None turns it off, as the user's pass would have."""
+        theirs = [getattr(each, "uuid", lambda: None)() for each in self._earlier]
+        return None if None in theirs else (_sources(), self._trains, *theirs)
+
+
+@functools.cache
+def _sources() -> bytes:
+    files = sorted(map(str, Path(__file__).parents[3].rglob("*.py")))
+    return inductor_internals.hash_of_files(tuple(files))
+
+
+def _layouts(graph: Graph) -> dict[Node, Layout]:
+    """Channels-last for all, unless that could cost more in copies than it gains."""
+    layers = layers_of(graph)
+    sizes = {node: nodes.example(like(node).numel()) for node in layers}
+    wide = sum(size for node, size in sizes.items() if like(node).shape[1] >= _FEWEST_CHANNELS)
+    forward = sum(layer.direction == "forward" for layer in layers.values())
+    if max(forward, len(layers) - 2 * forward) > 1 and 2 * wide > sum(sizes.values()):
+        return dict.fromkeys(layers, "channels_last")
+    return {node: _traced_layout(like(operands_of(node).a)) for node in layers}
+
+
+def _traced_layout(fake: torch.Tensor) -> Layout:
+    is_last = nodes.same(fake.stride(1), 1) and not nodes.same(fake.shape[1], 1)
+    return "channels_last" if is_last else "channels_first"
+
+
+def _trace_again(graph: Graph, mode: Any) -> None:
+    """Leaves only operators, with fake values that have the new strides. Inductor follows those."""
+    changed: set[Node] = set()
+    for node in list(graph.nodes):
+        if nodes.calls(node, with_strides, in_order):
+            changed.add(_spell_out_copy(node))
+        elif nodes.calls(node, *SHORTCUTS):
+            node.target = SHORTCUTS[node.target]  # type: ignore[index]
+            trace(node, mode)
+            inductor_internals.require_strides(node)
+            changed.add(node)
+        elif not changed.isdisjoint(node.all_input_nodes) and _follows_strides(node):
+            trace(node, mode)
+            changed.add(node)
+        if nodes.calls(node, aten.reshape.default) and _is_view(node):
+            node.target = aten.view.default  # Which is what Inductor's own patterns look for.
+
+
+def _follows_strides(node: Node) -> bool:
+    """Other operators have their operands pinned, so their results stay as they were."""
+    if node.is_impure() or node.meta.get("unbacked_bindings"):
+        return False
+    called = nodes.operator_of(node)
+    return called.namespace in ("aten", "prims") if called else node.target is operator.getitem
+
+
+def _is_view(node: Node) -> bool:
+    return torch_internals.share_memory(like(node), like(node.args[0]))
+
+
+def _spell_out_copy(node: Node) -> Node:
+    source, order = node.all_input_nodes[0], list(node.args[1])  # type: ignore[arg-type]
+    fake, build = like(source), Builder(node)
+    if node.target is with_strides:
+        order = list(order_of(map(nodes.example, fake.shape), order))
+    wanted = zip(fake.shape, fake.stride(), strides_in_order(fake.shape, order), strict=True)
+    if not all(nodes.same(size, 1) or nodes.same(own, step) for size, own, step in wanted):
+        source = build(aten.permute.default, source, order)
+        source = build(aten.clone.default, source, memory_format=torch.contiguous_format)
+        source = build(aten.permute.default, source, sorted(range(len(order)), key=order.index))
+    nodes.replace(node, source)
+    return source

@@ -1,0 +1,257 @@
+"""Group and instance norms, as statistics for each channel of each sample and one pointwise pass.
+
+A layer can give those statistics along with its result. Groups are then put together from their
+channels, in tensors of a few hundred numbers.
+"""
+
+import contextlib
+import itertools
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from convtune.backends.kernels import pointwise
+from convtune.integrations.torch import operators
+from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.builder import Builder, Value, like
+from convtune.integrations.torch.graph.layer import layers_of
+from convtune.integrations.torch.graph.nodes import aten
+
+_VARIANCES = (aten.var.correction, aten.var.dim, aten.var_mean.correction, aten.var_mean.dim)
+_DEVIATIONS = (aten.std.correction, aten.std.dim)
+
+_Pair = tuple[Node, Node]  # A mean and a biased variance.
+_Known = dict[Node, _Pair]
+
+
+class _Grouping(NamedTuple):
+    image: Node
+    groups: int
+
+
+def share_statistics(graph: Graph) -> None:
+    layers = layers_of(graph).values()
+    # A transformer's tokens look like the channels of a 1-D signal.
+    least_rank = 2 + min((len(layer.stride) for layer in layers), default=4)
+    known: _Known = {}
+    means: dict[_Grouping, list[Node]] = {}
+    for node in list(graph.nodes) if layers else ():
+        if nodes.calls(node, aten.group_norm.default, aten.instance_norm.default):
+            _spell_out(node, known)
+        elif (query := _as_variance(node)) is not None:
+            if grouping := _grouping(*query[:2], min(least_rank, 4)):
+                _replace_variance(node, grouping, query[2], known, means.pop(grouping, []))
+        elif nodes.calls(node, aten.mean.dim) and (found := _grouping(*node.args[:2], 3)):
+            means.setdefault(found, []).append(node)
+    nodes.prune(graph)
+    for node in list(graph.nodes) if known else ():
+        if nodes.calls(node, *nodes.RESHAPES) and (out := nodes.traced(node)) is not None:
+            _ungroup(node, out)
+    nodes.prune(graph)
+
+
+def _is_image(node: Any) -> bool:
+    fake = nodes.traced(node)
+    if fake is None or not 3 <= fake.dim() <= 5 or not nodes.is_static(fake.shape[1:2]):
+        return False
+    return bool(nodes.example(fake.numel())) and pointwise.can_run(fake.device, fake.dtype)
+
+
+def _spell_out(node: Node, known: _Known) -> None:
+    given = nodes.arguments_of(node)
+    x = given["input"]
+    if not _is_image(x) or not given.get("use_input_stats", True) or given.get("running_mean"):
+        return
+    build, channels = Builder(node), int(like(x).shape[1])
+    groups, ones = given.get("num_groups", channels), [1] * (like(x).dim() - 2)
+    if isinstance(groups, Node) or isinstance(given["eps"], Node):
+        return
+    mean, variance = _group_statistics(build, _Grouping(x, groups), known)
+    factor = build(aten.rsqrt.default, build.plus(variance, given["eps"]))
+    mean, factor = (_spread(build, each, groups, like(x)) for each in (mean, factor))
+    y = build.times(build(aten.sub.Tensor, x, mean), factor)
+    for name, apply in (("weight", build.times), ("bias", build.plus)):
+        if (vector := given[name]) is not None:
+            vector = nodes.constant(vector) if nodes.is_constant(vector) else vector
+            y = apply(y, build.reshape(vector, channels, *ones))
+    nodes.replace(node, build.cast(y, like(node).dtype))
+
+
+def _spread(build: Builder, by_group: Value, groups: int, image: torch.Tensor) -> Value:
+    """An entry for each channel, shaped to broadcast over the image."""
+    channels = int(image.shape[1])
+    if groups < channels:
+        if like(by_group).shape[1:] != (groups, 1):
+            by_group = build.reshape(by_group, -1, groups, 1)
+        each = build(aten.expand.default, by_group, [-1, groups, channels // groups])
+        by_group = build(aten.clone.default, each, memory_format=torch.contiguous_format)
+    return build.reshape(by_group, -1, channels, *[1] * (image.dim() - 2))
+
+
+def _group_statistics(build: Builder, grouping: _Grouping, known: _Known) -> _Pair:
+    """In float32, of shape (batch, groups, 1)."""
+    shape = (-1, grouping.groups, int(like(grouping.image).shape[1]) // grouping.groups)
+    by_channel = _channel_statistics(build, grouping.image, known)
+    means, variances = (build.reshape(each, *shape) for each in by_channel)
+    if shape[2] == 1:
+        return means, variances
+    mean = build(aten.mean.dim, means, [2], True)
+    distance = build(aten.sub.Tensor, means, mean)
+    spread = build.plus(variances, build.times(distance, distance))
+    return mean, build(aten.mean.dim, spread, [2], True)
+
+
+def _channel_statistics(build: Builder, x: Node, known: _Known) -> _Pair:
+    while (narrow := nodes.cast_source(x)) and like(narrow).itemsize < like(x).itemsize:
+        x = narrow
+    if x not in known:
+        if shifted := _as_shifted(x):
+            mean, variance = _channel_statistics(build, shifted[0], known)
+            known[x] = (
+                build.plus(mean, build.reshape(shifted[1], -1, like(mean).shape[1])),
+                variance,
+            )
+        elif _joins_channels(x):
+            parts = [_channel_statistics(build, part, known) for part in x.all_input_nodes]
+            means, variances = map(list, zip(*parts, strict=True))
+            known[x] = build(aten.cat.default, means, 1), build(aten.cat.default, variances, 1)
+        else:
+            both = build(operators.statistics, x)
+            known[x] = build(operator.getitem, both, 0), build(operator.getitem, both, 1)
+    return known[x]
+
+
+def _as_shifted(x: Node) -> _Pair | None:
+    """An image and what is added to each of its channels, such as a time embedding."""
+    if not nodes.calls(x, aten.add.Tensor) or x.kwargs or len(x.users) > 1:
+        return None
+    whole = like(x).shape
+    by_channel = [whole[1], *[1] * (len(whole) - 2)]
+    for image, shift in itertools.permutations(filter(_is_image, x.all_input_nodes), 2):
+        if nodes.same(like(image).shape, whole) and nodes.same(like(shift).shape[1:], by_channel):
+            return image, shift
+    return None
+
+
+def _joins_channels(x: Node) -> bool:
+    if not nodes.calls(x, aten.cat.default):
+        return False
+    parts, axis = nodes.arguments_of(x).values()
+    is_plain = list(parts) == x.all_input_nodes and all(map(_is_image, parts))
+    return is_plain and axis % like(x).dim() == 1
+
+
+def _as_variance(node: Node) -> tuple[Any, Any, Any] | None:
+    """The operand, the axes and the correction."""
+    if nodes.calls(node, *_VARIANCES, *_DEVIATIONS):
+        given = nodes.arguments_of(node)
+        correction = given.get("correction", given.get("unbiased"))
+        return given["self"], given["dim"], 1 if correction is None else correction
+    if not nodes.calls(node, aten.mean.dim) or node.kwargs:
+        return None
+    square: Any = node.args[0]
+    is_power = nodes.calls(square, aten.pow.Tensor_Scalar) and square.args[1] == 2
+    is_product = nodes.calls(square, aten.mul.Tensor) and square.args[0] is square.args[1]
+    if not (is_power or is_product or nodes.calls(square, aten.square.default)):
+        return None
+    if not nodes.calls(distance := square.args[0], aten.sub.Tensor) or distance.kwargs:
+        return None
+    x, mean = distance.args
+    is_own = nodes.calls(mean, aten.mean.dim) and mean.args == (x, node.args[1], True)
+    return (x, node.args[1], 0) if is_own else None
+
+
+def _grouping(view: Any, axes: Any, least_rank: int) -> _Grouping | None:
+    """The image, if reducing these axes of a view of it gives one number for each group."""
+    if (fake := nodes.traced(view)) is None or not axes or not fake.dim():
+        return None
+    reduced = {axis % fake.dim() for axis in axes}
+    long = [axis for axis, size in enumerate(fake.shape) if not nodes.same(size, 1)]
+    kept = [axis for axis in long if axis not in reduced]
+    if kept != long[: len(kept)] or kept == long:
+        return None
+    count, found = math.prod(fake.shape[axis] for axis in kept), None
+    while _is_image(view) or nodes.calls(view, *nodes.RESHAPES):
+        is_image = _is_image(view) and like(view).dim() >= least_rank
+        if is_image and (groups := _groups_in(count, like(view))):
+            found = _Grouping(view, groups)
+        source = nodes.cast_source(view)
+        is_widened = source is not None and like(source).itemsize < like(view).itemsize
+        if not (is_widened or nodes.calls(view, *nodes.RESHAPES, aten.clone.default)):
+            break
+        view = view.args[0]
+    return found
+
+
+def _groups_in(count: Any, image: torch.Tensor) -> int | None:
+    """The groups of a sample, if the whole image has `count` groups of whole channels."""
+    groups = nodes.example(count) // nodes.example(image.shape[0])
+    is_whole = groups and int(image.shape[1]) % groups == 0
+    return groups if is_whole and nodes.same(count, groups * image.shape[0]) else None
+
+
+def _replace_variance(
+    node: Node, grouping: _Grouping, correction: Any, known: _Known, means: list[Node]
+) -> None:
+    """`means` are earlier nodes with the same groups' means."""
+    is_pair = not torch.is_tensor(like(node))
+    result, space = like(node)[0] if is_pair else like(node), like(grouping.image).shape[1:]
+    symbols = sum(not nodes.is_static([size]) for size in result.shape)
+    if symbols > 1 or isinstance(correction, Node) or (correction and not nodes.is_static(space)):
+        return
+    count = math.prod(map(nodes.example, space)) // grouping.groups
+    if count <= correction:
+        return
+    build = Builder(means[0] if means else node)
+    mean, variance = _group_statistics(build, grouping, known)
+    variance = build.times(variance, count / (count - correction))
+    if nodes.calls(node, *_DEVIATIONS):
+        variance = build(aten.sqrt.default, variance)
+    wanted = (
+        {user: (variance, mean)[user.args[1]] for user in node.users}
+        if is_pair
+        else {node: variance}
+    )
+    for old, new in (wanted | dict.fromkeys(means, mean)).items():
+        shape = [int(size) if nodes.is_static([size]) else -1 for size in like(old).shape]
+        old.replace_all_uses_with(build.cast(build.reshape(new, *shape), like(old).dtype))
+
+
+def _ungroup(back: Node, image: torch.Tensor) -> None:
+    """Normalises the image itself, as the view of its groups has no channels-last form."""
+    build, grouped = Builder(back), nodes.traced(back.args[0])
+
+    def rebuilt(node: Any) -> Any:
+        if not isinstance(node, Node):
+            return node
+        if (fake := nodes.traced(node)) is None or fake.dim() != grouped.dim():
+            raise LookupError
+        if not nodes.same(fake.shape, grouped.shape):
+            return _by_channel(build, node, grouped, image)
+        if nodes.calls(node, *nodes.RESHAPES):
+            source = node.all_input_nodes[0]
+            if nodes.traced(source) is not None and nodes.same(like(source).shape, image.shape):
+                return source
+        called = nodes.operator_of(node)
+        is_pointwise = called is not None and torch.Tag.pointwise in called.tags
+        if not (is_pointwise or nodes.cast_source(node)) or nodes.is_random(node):
+            raise LookupError
+        return build(node.target, *map(rebuilt, node.args), **node.kwargs)
+
+    if grouped is not None and _is_image(back) and len(back.all_input_nodes[0].users) == 1:
+        with contextlib.suppress(LookupError):
+            back.replace_all_uses_with(rebuilt(back.args[0]))
+
+
+def _by_channel(build: Builder, node: Node, grouped: torch.Tensor, image: torch.Tensor) -> Value:
+    """What broadcasts over the groups' view, shaped to broadcast over the image."""
+    shape = like(node).shape
+    length = max((i + 1 for i, size in enumerate(shape) if not nodes.same(size, 1)), default=1)
+    groups = _groups_in(math.prod(grouped.shape[:length]), image)
+    is_shared = nodes.same(shape[0], 1) and nodes.same(grouped.shape[0], image.shape[0])
+    if not groups or not nodes.same(shape[is_shared:length], grouped.shape[is_shared:length]):
+        raise LookupError
+    return _spread(build, node, groups, image)
