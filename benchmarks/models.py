@@ -4,11 +4,19 @@
     python benchmarks/models.py --models resnet50 --layouts channels_last --compile
     python benchmarks/models.py --inference --batch 1
     python benchmarks/models.py --device cpu --small --models toy
+    python benchmarks/models.py --models generative [--sides eager optimize] [--starts cold second]
 
 The peer is the best of PyTorch's four settings: cudnn.benchmark on or off, in either layout. Each
 contender has its own process, and the device to itself while it warms up and tunes. Then they take
 turns; a step's time is wall time, as the median of the rounds. Without --cache-dir, each model and
 layout starts from an empty store. All models are built, and compiled, before any is timed.
+
+The generative models (decoders and a U-Net from diffusers and transformers; "generative" stands for
+the main four) run inference in bfloat16. Their peer is torch.compile with cudnn.benchmark=True, in
+its better layout. A side tunes as soon as it has compiled, and convtune's sides share one store for
+each model, so only --starts gives the time of a cold start. In the table, conv to copies are device
+milliseconds. dist (from float32), mem (the peak) and mem_call (the peak above what was allocated
+before the call) are ratios to eager.
 """
 
 import os
@@ -17,11 +25,13 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
+from harness.comparison import compare
 from harness.contenders import LAYOUTS, line_up
 from harness.output import Output, parser_for, positive
 from harness.race import Race
+from harness.sides import SIDES, STARTS
 from harness.team import Team, start_fork_server
-from networks import NETWORKS, REAL
+from networks import GENERATIVE, MAIN_GENERATIVE, NETWORKS, REAL
 
 COMPILE_TIMEOUT = 900
 
@@ -37,6 +47,9 @@ def compile_all(team: Team, contenders: list, cache: Path, output: Output) -> No
 
 def main(options: Namespace) -> int:
     output = Output(options)
+    if options.models[0] in GENERATIVE:
+        compare(options, output)
+        return int(output.failures > 0)
     fields = {
         model: line_up(model, options.layouts, options.compile, options.second_process)
         for model in options.models
@@ -63,7 +76,9 @@ def main(options: Namespace) -> int:
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    parser.add_argument("--models", nargs="+", choices=NETWORKS, default=REAL)
+    parser.add_argument(
+        "--models", nargs="+", choices=[*NETWORKS, *GENERATIVE, "generative"], default=REAL
+    )
     parser.add_argument(
         "--layouts",
         nargs="+",
@@ -82,7 +97,31 @@ if __name__ == "__main__":
     )
     parser.add_argument("--profile", type=Path, help="a file to append kernel times to")
     parser.add_argument("--steps", type=positive, default=5, help="whose losses are compared")
-    parser.add_argument("--rounds", type=positive, default=15)
+    parser.add_argument("--rounds", type=positive, help="default: 15, or 5 if generative")
     parser.add_argument("--turn-seconds", type=float, default=0.2, help="timed in each round")
+    group = parser.add_argument_group("generative models")
+    group.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
+    group.add_argument(
+        "--optimize-layouts",
+        nargs="+",
+        choices=[*LAYOUTS, "auto"],
+        default=["channels_last"],
+        help="with auto, optimize chooses, and holds the GPU while it exports",
+    )
+    group.add_argument(
+        "--starts",
+        nargs="+",
+        choices=STARTS,
+        default=[],
+        help="of optimize on kl_decoder: from an empty store; from a full one, then at a new size",
+    )
+    group.add_argument("--before", type=Path, help="another src/, whose optimize also runs")
+    group.add_argument("--no-preload", action="store_true", help="if an import starts CUDA")
     parser.set_defaults(timeout=300)
-    sys.exit(main(parser.parse_args()))
+    options = parser.parse_args()
+    groups = (MAIN_GENERATIVE if each == "generative" else [each] for each in options.models)
+    options.models = list(dict.fromkeys(model for each in groups for model in each))
+    if len({model in GENERATIVE for model in options.models}) > 1:
+        parser.error("generative models need a run of their own")
+    options.rounds = options.rounds or (5 if options.models[0] in GENERATIVE else 15)
+    sys.exit(main(options))

@@ -106,6 +106,21 @@ def test_models_reports_every_contender(run, tmp_path):
     assert "backward 2x8x8x8 * 8x1x3x3" in (tmp_path / "profile.txt").read_text()
 
 
+def test_generative_sides_get_the_same_model_and_are_held_to_the_targets(run):
+    records = run(
+        "models.py",
+        "--models dac_decoder --small --sides eager optimize --rounds 2 --turn-seconds 0",
+    )
+
+    eager, ours = records["side"]
+    assert 0.05 < records["reference"][0]["deviation"] < 0.8
+    assert all(0 < side["distance"] < 0.05 for side in (eager, ours))
+    assert ours["over_eager"] == eager["seconds"] / ours["seconds"]
+    assert ours["stats"]["problems_tuned"] >= ours["problems"] > 0
+    assert ours["met"]["over_peer"] is False  # No peer ran.
+    assert eager["device_ms"]["convolution"] > 0
+
+
 @pytest.mark.parametrize("flags", ["--layout channels_last", ""])
 def test_optimize_checks_every_side_and_compares_with_its_best_setting(run, tmp_path, flags):
     (tmp_path / "timm.py").write_text(TIMM)

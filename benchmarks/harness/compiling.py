@@ -13,7 +13,11 @@ class _Compiled(Exception):
 
 
 def compile_ahead(
-    model: torch.nn.Module, call: Callable[[Callable], object], cache: Path, threads: int
+    model: torch.nn.Module,
+    call: Callable[[Callable], object],
+    cache: Path,
+    threads: int,
+    compiler: str | Callable = "inductor",
 ) -> Callable:
     """Compiles forward and backward for `call(model)`, but runs neither.
 
@@ -26,7 +30,7 @@ def compile_ahead(
 
     inductor_config.compile_threads = threads
     autograd_config.force_non_lazy_backward_lowering = True
-    inductor, held = torch._dynamo.lookup_backend("inductor"), True
+    inductor, held = torch._dynamo.lookup_backend(compiler), True
 
     def backend(graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable:
         code = inductor(graph, examples)

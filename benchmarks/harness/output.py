@@ -44,10 +44,11 @@ class Output:
     def emit(self, kind: str, text: str | None, /, **fields: object) -> None:
         at = self.seconds
         if text is not None:
-            print(f"[{at:5.1f}] {text}", flush=True)
+            print(f"[{at:5.1f}] {text}\n", end="", flush=True)
         if self._path is not None:
             with self._path.open("a") as file:
-                print(json.dumps({"kind": kind, "at": at, **fields}, default=str), file=file)
+                # One write, as several threads emit.
+                file.write(json.dumps({"kind": kind, "at": at, **fields}, default=str) + "\n")
 
     def fail(self, error: object, **fields: object) -> None:
         self.failures += 1

@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 
 # Where each has its input, which the weight follows, and its stride.
 _CONVOLUTIONS = {"aten::convolution": (0, 3), "aten::convolution_backward": (1, 4)}
+_NO_OWNER = ("(no operator)", "")
 
 
 def kernel_times(step: Callable[[], object], on_gpu: bool) -> list[dict[str, object]]:
@@ -24,6 +25,7 @@ def kernel_times(step: Callable[[], object], on_gpu: bool) -> list[dict[str, obj
     times, calls, unclaimed = Counter(), Counter(), Counter()
     for event in on_device:
         unclaimed[event.name] += event.time_range.elapsed_us()
+        calls[*_NO_OWNER, event.name] += 1
     for event in (each for each in events if each.device_type == DeviceType.CPU):
         kernels = [(kernel.name, kernel.duration) for kernel in event.kernels]
         for name, microseconds in kernels if on_gpu else [(event.name, event.self_cpu_time_total)]:
@@ -31,8 +33,9 @@ def kernel_times(step: Callable[[], object], on_gpu: bool) -> list[dict[str, obj
                 key = (*_owner(event), name)
                 times[key] += microseconds
                 calls[key] += 1
+                calls[*_NO_OWNER, name] -= 1
                 unclaimed[name] -= microseconds
-    times.update({("(no operator)", "", name): t for name, t in unclaimed.items() if t > 1})
+    times.update({(*_NO_OWNER, name): t for name, t in unclaimed.items() if t > 1})
     fields = ("operator", "layer", "kernel")
     return [
         dict(

@@ -35,3 +35,40 @@ NETWORKS = {
     "toy": Network("networks.toy:Toy", (8, 8, 32, 32), (2, 8, 8, 8), 8),
 }
 REAL = [name for name in NETWORKS if name != "toy"]
+
+
+class Generative(NamedTuple):
+    """Built by the function of its name in generative.py. `targets` are keyed like the ratios."""
+
+    module: str  # Slow to import, so the fork server loads it.
+    inputs: list[tuple[int, ...]]
+    small: list[tuple[int, ...]]
+    targets: dict[str, float]
+
+
+_VAES = "diffusers.models.autoencoders"
+GENERATIVE = {
+    "kl_decoder": Generative(
+        _VAES, [(1, 16, 128, 128)], [(1, 16, 8, 8)], {"over_peer": 1.5, "memory": 0.75}
+    ),
+    "wan_decode": Generative(
+        _VAES,
+        [(1, 16, 4, 60, 104)],
+        [(1, 16, 3, 4, 6)],
+        {"over_peer": 1.25, "over_eager": 1.8, "memory": 0.75},
+    ),
+    "unet_condition": Generative(
+        "diffusers.models.unets",
+        [(8, 4, 64, 64), (8, 77, 768)],
+        [(2, 4, 8, 8), (2, 3, 768)],
+        {"over_peer": 1.1},
+    ),
+    "dac_decoder": Generative(
+        "transformers.models.dac.modeling_dac", [(8, 1024, 861)], [(2, 16, 20)], {"over_peer": 1.3}
+    ),
+    "oobleck_decoder": Generative(_VAES, [(1, 64, 1024)], [(1, 64, 20)], {"over_peer": 1}),
+    "hunyuan_decoder": Generative(
+        _VAES, [(1, 16, 3, 32, 32)], [(1, 16, 2, 2, 2)], {"over_peer": 1}
+    ),
+}
+MAIN_GENERATIVE = ["kl_decoder", "wan_decode", "unet_condition", "dac_decoder"]
