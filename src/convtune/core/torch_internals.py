@@ -43,6 +43,14 @@ _USUAL_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect).add(
     torch._C.DispatchKey.ADInplaceOrView
 )
 
+# Excluding this key marks a thread as inside PyTorch's own convolution, for Python and for the
+# launcher alike. It changes nothing else there, as no tensor is quantized.
+_STOCK_MARK = torch._C.DispatchKey.Quantized  # type: ignore[attr-defined]
+in_stock_kernel = functools.partial(
+    torch._C._ExcludeDispatchKeyGuard, torch._C.DispatchKeySet(_STOCK_MARK)
+)
+is_in_stock_kernel = functools.partial(torch._C._dispatch_tls_is_dispatch_key_excluded, _STOCK_MARK)
+
 below_autograd = torch._C._AutoDispatchBelowAutograd
 without_autocast = torch._C._DisableAutocast
 without_dynamo = torch._compile._disable_dynamo
@@ -53,6 +61,10 @@ is_cudnn_enabled = torch._C._get_cudnn_enabled
 is_cudnn_benchmarking = torch._C._get_cudnn_benchmark
 profiler_event = torch._C._profiler._RecordFunctionFast
 set_operators_recorded = torch._C._autograd._enable_record_function
+
+
+def below_backend_select(keys: Any) -> Any:
+    return keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
 def conv_allows_tf32() -> bool:

@@ -38,7 +38,11 @@ EXPORTED void convtune_install(decltype(current_cuda_stream) stream_getter) {
   for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA}) {
     hooks->impl("convolution", torch::dispatch(key, TORCH_FN(convolution)));
     hooks->impl("convolution_backward", torch::dispatch(key, TORCH_FN(convolution_backward)));
+    hooks->impl("_convolution", torch::dispatch(key, TORCH_FN(traced_convolution)));
   }
+  const auto key = c10::DispatchKey::BackendSelect;
+  hooks->impl("cudnn_convolution", torch::dispatch(key, TORCH_FN(cudnn_convolution)));
+  hooks->impl("cudnn_convolution_transpose", torch::dispatch(key, TORCH_FN(through_cudnn<true>)));
 }
 
 EXPORTED void convtune_uninstall() {

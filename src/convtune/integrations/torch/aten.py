@@ -31,6 +31,7 @@ SCHEMAS = {
         f"{_WINDOW}, bool[3] wanted)"
     ),
 }
+TRACED = "_convolution"  # What torch.jit.trace records: aten::convolution's arguments, then flags.
 
 
 class _Role(NamedTuple):
@@ -45,8 +46,9 @@ class _Role(NamedTuple):
 class AtenCall:
     """The arguments of either operator, as in SCHEMAS. The first three are its operands."""
 
-    def __init__(self, given: Arguments) -> None:
+    def __init__(self, given: Arguments, flags: Sequence[bool] = ()) -> None:
         self.arguments, self.operands = given, given[:3]
+        self.flags = flags  # For PyTorch's kernel, in place of the global ones.
         self.is_backward = len(given) > 9
         self.weight_at = 2 if self.is_backward else 1
         self.window = given[4:10] if self.is_backward else given[3:]
@@ -61,7 +63,7 @@ class AtenCall:
     def by_stock_kernel(self, given: Arguments) -> Tensors:
         if self.is_backward:
             return stock.convolution_backward(*given)
-        return (stock.convolution(*given),)
+        return (stock.convolution(*given, flags=self.flags),)
 
     def answer(self, entry: DispatchEntry | None, by_pytorch: Tensors) -> Tensors:
         """`by_pytorch` are PyTorch's results, if they have been computed already."""
@@ -170,6 +172,29 @@ class AtenCall:
         return Task.of(problem, self.arguments, indices, result.stride())
 
 
+class CudnnCall(AtenCall):
+    """Of torch.cudnn_convolution or its transpose, which have strides and errors of their own."""
+
+    def by_stock_kernel(self, given: Arguments) -> Tensors:
+        return (stock.cudnn_convolution(*given),)
+
+
+def is_served(input: torch.Tensor, deterministic: bool, use_cudnn: bool, allow_tf32: bool) -> bool:
+    """For a call with flags of its own. Plans follow the global ones, so those must give as much.
+
+    cpp/convolution.h has the same rule.
+    """
+    if torch_internals.is_in_stock_kernel():
+        return False
+    if deterministic and not torch_internals.wants_determinism():
+        return False
+    return not input.is_cuda or (
+        use_cudnn
+        and torch_internals.is_cudnn_enabled()
+        and (input.dtype != torch.float32 or allow_tf32 == torch_internals.conv_allows_tf32())
+    )
+
+
 def override(kernel: Callable[..., Any], key: str) -> torch.library.Library:
     """Puts the kernel, which takes an AtenCall and returns its results, in front of PyTorch's."""
 
@@ -177,11 +202,20 @@ def override(kernel: Callable[..., Any], key: str) -> torch.library.Library:
         results = kernel(call := AtenCall(given))
         return tuple(results) if call.is_backward else results[0]
 
+    def run_traced(*given: Any) -> Any:
+        plain, flags = given[:9], given[9:]
+        if not is_served(given[0], *flags[1:]):
+            return stock.convolution(*plain, flags=flags)
+        settings = state.enabled_settings()
+        is_off = settings is None or settings.mode == "off"
+        return kernel(AtenCall(plain, flags if is_off else ()))[0]
+
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for name in SCHEMAS:
             library.impl(name, untraced(run), key)
+        library.impl(TRACED, untraced(run_traced), key)
     return library
 
 

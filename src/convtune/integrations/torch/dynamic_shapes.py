@@ -49,7 +49,7 @@ def find_entry(call: AtenCall) -> Lookup:
         return Lookup()
     if torch_internals.is_tracing():  # A trace would record steps that suit these shapes only.
         return Lookup()
-    signature = dispatch.signature(call.arguments)
+    signature = dispatch.signature(call.arguments, type(call))
     layer_key = (signature[call.weight_at], *signature[3:])
     entry, layer = dispatch.table.get(signature), _layers.get(layer_key)
     if entry is not None and entry.is_current:

@@ -6,6 +6,7 @@ convolution on a CPU, so where such calls come quickly, the launcher is built in
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 import threading
@@ -21,7 +22,7 @@ from convtune.backends import platforms, registry
 from convtune.core import reentrancy, torch_internals
 from convtune.core.settings import Settings
 from convtune.integrations.torch import dispatch, dynamic_shapes
-from convtune.integrations.torch.aten import SCHEMAS, AtenCall, Tensors, override
+from convtune.integrations.torch.aten import SCHEMAS, TRACED, AtenCall, CudnnCall, Tensors, override
 from convtune.launch import native
 from convtune.runtime import state
 from convtune.store import rules
@@ -112,7 +113,8 @@ def _install_python() -> None:
             platforms.warn(reason)
     for key in keys - _in_python.keys():
         library = override(_kernel, key)
-        _in_python[key] = library, [torch.library.get_kernel(f"aten::{n}", key) for n in SCHEMAS]
+        kernels = [torch.library.get_kernel(f"aten::{name}", key) for name in (*SCHEMAS, TRACED)]
+        _in_python[key] = library, kernels
 
 
 def _remove_python(*keys: str) -> None:
@@ -198,14 +200,18 @@ def _kernel(call: AtenCall) -> Tensors:
     return results
 
 
-def _handle_miss(*arguments: Any) -> list[Any]:
-    call = AtenCall(arguments)
+def _handle_miss(*arguments: Any, kind: type[AtenCall] = AtenCall) -> list[Any]:
+    call = kind(arguments)
     entry, layer, results = dynamic_shapes.find_entry(call)
     return [*call.answer(entry, results), entry and entry.encoded, layer and layer.encoded()]
 
 
 for _name, _schema in SCHEMAS.items():
     dispatch.define_miss_handler(_name, _schema, _handle_miss)
+# Only the launcher hooks cuDNN's operators. In Python, each call that PyTorch won would pay for it.
+dispatch.define_miss_handler(
+    "cudnn_convolution", SCHEMAS["convolution"], functools.partial(_handle_miss, kind=CudnnCall)
+)
 state.on_change(_reset_launcher)
 if hasattr(os, "register_at_fork"):  # The thread that builds the launcher takes the lock too.
     os.register_at_fork(

@@ -1,8 +1,12 @@
-// Stands in for aten::convolution and aten::convolution_backward.
+// Stands in for aten::convolution and aten::convolution_backward, and for the operators below the
+// first where a program calls them itself.
 
 #pragma once
 
+#include <ATen/ops/_convolution_native.h>
 #include <ATen/ops/convolution_backward_native.h>
+#include <ATen/ops/cudnn_convolution_ops.h>
+#include <ATen/ops/cudnn_convolution_transpose_ops.h>
 
 #include "table.h"
 
@@ -35,19 +39,17 @@ bool is_left_to_pytorch() {
   return !enabled || c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer);
 }
 
-Tensor convolution(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias_given,
-                   IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, bool transposed,
-                   IntArrayRef output_padding, Word groups) {
-  const auto by_pytorch = [&] {
-    return at::native::convolution(input, weight, bias_given, stride, padding, dilation, transposed,
-                                   output_padding, groups);
-  };
-  if (is_left_to_pytorch()) return by_pytorch();
-  const Tensor bias = bias_given.value_or(Tensor());
-  const Signature signature(0, input, weight, bias, stride, padding, dilation, transposed,
+// cuDNN's operators have entries of their own, as their strides and errors can differ.
+enum Kind : Word { FORWARD, BACKWARD, CUDNN };
+
+template <class Stock>
+Tensor forward(Kind kind, const Stock& by_pytorch, const Tensor& input, const Tensor& weight,
+               const Tensor& bias, IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation,
+               bool transposed, IntArrayRef output_padding, Word groups) {
+  const Signature signature(kind, input, weight, bias, stride, padding, dilation, transposed,
                             output_padding, groups);
   const auto layer = [&] {
-    return Signature(0, weight, stride, padding, dilation, transposed, output_padding, groups);
+    return Signature(kind, weight, stride, padding, dilation, transposed, output_padding, groups);
   };
   if (const auto entry = entry_for(signature, layer)) try {
     const Step* step = entry->step(0);
@@ -57,12 +59,90 @@ Tensor convolution(const Tensor& input, const Tensor& weight, const std::optiona
     if (!results.empty()) return std::move(results[0]);
   } catch (const c10::OutOfMemoryError&) {  // Python has ways that need less.
   }
-  const auto answer = ask_python("convtune::serve_convolution",
-                                 {input, weight, bias.defined() ? IValue(bias) : IValue(), stride,
-                                  padding, dilation, transposed, output_padding, groups});
+  const auto answer =
+      ask_python(kind == CUDNN ? "convtune::serve_cudnn_convolution" : "convtune::serve_convolution",
+                 {input, weight, bias.defined() ? IValue(bias) : IValue(), stride, padding, dilation,
+                  transposed, output_padding, groups});
   table.remember(signature, answer[1]);
   dynamic_layers.remember(layer(), answer[2]);
   return answer[0].toTensor();
+}
+
+Tensor convolution(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
+                   IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation, bool transposed,
+                   IntArrayRef output_padding, Word groups) {
+  const auto by_pytorch = [&] {
+    const c10::impl::ExcludeDispatchKeyGuard in_stock_kernel(STOCK_MARK);
+    return at::native::convolution(input, weight, bias, stride, padding, dilation, transposed,
+                                   output_padding, groups);
+  };
+  if (is_left_to_pytorch()) return by_pytorch();
+  return forward(FORWARD, by_pytorch, input, weight, bias.value_or(Tensor()), stride, padding,
+                 dilation, transposed, output_padding, groups);
+}
+
+bool wants_determinism() {
+  return at::globalContext().deterministicCuDNN() || at::globalContext().deterministicAlgorithms();
+}
+
+// As in aten.py. Plans follow the global flags, so those must give what the call's own ask for.
+bool is_served(const Tensor& input, bool deterministic, bool cudnn_enabled, bool allow_tf32) {
+  if (c10::impl::tls_is_dispatch_key_excluded(STOCK_MARK) || is_left_to_pytorch()) return false;
+  if (deterministic && !wants_determinism()) return false;
+  if (!input.is_cuda()) return true;
+  const at::Context& flags = at::globalContext();
+  return cudnn_enabled && flags.userEnabledCuDNN() &&
+         (input.scalar_type() != at::kFloat || allow_tf32 == flags.allowTF32CuDNN(at::Float32Op::CONV));
+}
+
+// aten::_convolution, which is what torch.jit.trace records.
+Tensor traced_convolution(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
+                          IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation,
+                          bool transposed, IntArrayRef output_padding, Word groups, bool benchmark,
+                          bool deterministic, bool cudnn_enabled, bool allow_tf32) {
+  if (is_served(input, deterministic, cudnn_enabled, allow_tf32)) {
+    return convolution(input, weight, bias, stride, padding, dilation, transposed, output_padding,
+                       groups);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard in_stock_kernel(STOCK_MARK);
+  return at::native::_convolution(input, weight, bias, stride, padding, dilation, transposed,
+                                  output_padding, groups, benchmark, deterministic, cudnn_enabled,
+                                  allow_tf32);
+}
+
+// PyTorch's kernels for cuDNN are in a library that the launcher does not link. So this one has the
+// key before theirs, BackendSelect, and reaches them through the dispatcher.
+template <bool transposed>
+Tensor through_cudnn(c10::DispatchKeySet keys, const Tensor& input, const Tensor& weight,
+                     c10::SymIntArrayRef padding, c10::SymIntArrayRef output_padding,
+                     c10::SymIntArrayRef stride, c10::SymIntArrayRef dilation, c10::SymInt groups,
+                     bool benchmark, bool deterministic, bool allow_tf32) {
+  keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+  const auto by_pytorch = [&] {
+    if (transposed) {
+      return at::_ops::cudnn_convolution_transpose::redispatch(
+          keys, input, weight, padding, output_padding, stride, dilation, groups, benchmark,
+          deterministic, allow_tf32);
+    }
+    return at::_ops::cudnn_convolution::redispatch(keys, input, weight, padding, stride, dilation,
+                                                   groups, benchmark, deterministic, allow_tf32);
+  };
+  const c10::DispatchKey next = keys.highestPriorityTypeId();
+  const bool is_dense = next == c10::DispatchKey::CUDA || next == c10::DispatchKey::CPU;
+  if (!is_dense || !is_served(input, deterministic, true, allow_tf32)) return by_pytorch();
+  benchmark = at::globalContext().benchmarkCuDNN();  // As when PyTorch's kernel was a candidate.
+  deterministic = wants_determinism();
+  return forward(CUDNN, by_pytorch, input, weight, Tensor(), C10_AS_INTARRAYREF_SLOW(stride),
+                 C10_AS_INTARRAYREF_SLOW(padding), C10_AS_INTARRAYREF_SLOW(dilation), transposed,
+                 C10_AS_INTARRAYREF_SLOW(output_padding), groups.expect_int());
+}
+
+Tensor cudnn_convolution(c10::DispatchKeySet keys, const Tensor& input, const Tensor& weight,
+                         c10::SymIntArrayRef padding, c10::SymIntArrayRef stride,
+                         c10::SymIntArrayRef dilation, c10::SymInt groups, bool benchmark,
+                         bool deterministic, bool allow_tf32) {
+  return through_cudnn<false>(keys, input, weight, padding, {}, stride, dilation, std::move(groups),
+                              benchmark, deterministic, allow_tf32);
 }
 
 std::tuple<Tensor, Tensor, Tensor> convolution_backward(
@@ -75,11 +155,11 @@ std::tuple<Tensor, Tensor, Tensor> convolution_backward(
                                             dilation, transposed, output_padding, groups, mask);
   };
   if (is_left_to_pytorch()) return by_pytorch(grad_output, wanted);
-  const Signature signature(1, grad_output, input, weight, bias_sizes.value_or(IntArrayRef()),
-                            stride, padding, dilation, transposed, output_padding, groups,
-                            wanted[0], wanted[1], wanted[2]);
+  const Signature signature(BACKWARD, grad_output, input, weight,
+                            bias_sizes.value_or(IntArrayRef()), stride, padding, dilation,
+                            transposed, output_padding, groups, wanted[0], wanted[1], wanted[2]);
   const auto layer = [&] {
-    return Signature(1, weight, stride, padding, dilation, transposed, output_padding, groups,
+    return Signature(BACKWARD, weight, stride, padding, dilation, transposed, output_padding, groups,
                      wanted[0], wanted[1], wanted[2]);
   };
   if (const auto entry = entry_for(signature, layer)) try {

@@ -142,7 +142,11 @@ Arguments arrange(const DispatchEntry& entry, Arguments given, std::vector<IValu
   return kept;
 }
 
+// As in torch_internals.py: while it is excluded, the hooks below aten::convolution pass calls on.
+constexpr c10::DispatchKey STOCK_MARK = c10::DispatchKey::Quantized;
+
 Tensor by_pytorch(const Step& step, Arguments arguments) {
+  const c10::impl::ExcludeDispatchKeyGuard in_stock_kernel(STOCK_MARK);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Tensor out = at::native::convolution(
       arguments[step.inputs[0].argument].toTensor(), arguments[step.inputs[1].argument].toTensor(),
