@@ -159,7 +159,7 @@ REFUSED = [
     (CLEAN.replace("café", '"café'), "line 2: a quote is misplaced or never closed"),
     (CLEAN.replace("2x2", "2.5"), "line 2: stride must be whole numbers .* got '2.5'"),
     (CLEAN.replace("3:0", "-1"), "line 3: padding must be"),
-    (CLEAN.replace("float32", "int8"), "line 3: dtype must be one of float16, .* got 'int8'"),
+    (CLEAN.replace("float32", "int4"), "line 3: dtype must be one of float16, .* got 'int4'"),
     (CLEAN.replace("8x1x4", ""), "line 3: weight has no value"),
     (CLEAN.replace("8x1x4", "8x2x4"), "line 3: the input's channels must equal"),
     (NUMBERS.replace("224", "1.000"), "line 2: h must be written .* as 1 or 1000"),

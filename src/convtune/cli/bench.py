@@ -28,6 +28,7 @@ from convtune.cli.memory import check_fits
 from convtune.cli.options import check_not_an_input, device_of, entries_of, settings_of
 from convtune.cli.output import json_text, print_json, print_line, print_table
 from convtune.cli.parser import UsageError
+from convtune.core.errors import Unsupported
 from convtune.core.hardware import hardware_of
 from convtune.core.settings import Settings
 from convtune.formats.selection import LayerProblem
@@ -74,6 +75,11 @@ def execute(options: Namespace) -> int:
                 resumed.append(entry)
                 return comparison
             try:
+                if entry.problem.is_fused:
+                    raise Unsupported(
+                        "bench times one call of PyTorch's, and there is none with "
+                        f"{entry.problem.fusion}; tune compares it with the separate operations"
+                    )
                 check_fits(entry.problem, processes=len(get_args(Role)))
                 comparison = bench.measure(entry.problem)
             except PROBLEM_FAILURES as error:

@@ -15,6 +15,7 @@ from pathlib import PurePath
 from typing import Any, TextIO
 
 from convtune.core.errors import InvalidWorkload
+from convtune.core.fusion import PLAIN
 from convtune.formats import spellings
 from convtune.formats.layer import ConvLayer
 from convtune.formats.request import Request
@@ -40,10 +41,14 @@ _PARSERS: Mapping[str, Callable[[str], Any]] = {
     "name": spellings.unguarded,
     "family": spellings.unguarded,
     "count": spellings.whole_number,
-    "dtype": spellings.dtype,
+    "dtype": spellings.dtype_or_int8,
     "layout": spellings.layout,
     "direction": spellings.direction,
     "bias": spellings.boolean,
+    **{n: functools.partial(spellings.fusion_part, type(p)) for n, p in PLAIN._asdict().items()},
+    "vectored": spellings.boolean,
+    "tf32": spellings.boolean,
+    "alignment": spellings.sizes,
 }
 _OTHER_TITLES = {
     "input": "input_shape input_size",
@@ -271,7 +276,7 @@ def _format_cell(value: Any) -> str:
         return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
     if isinstance(value, tuple):
         return "x".join(map(_format_padding if isinstance(value[0], tuple) else str, value))
-    return str(int(value))
+    return str(int(value)) if isinstance(value, int) else spellings.fusion_text(value)
 
 
 def _format_padding(pair: tuple[int, int]) -> str:

@@ -15,7 +15,8 @@ import torch
 from convtune.core import arguments
 from convtune.core.arguments import Padding, Pairs, PerAxis
 from convtune.core.errors import InvalidProblem, Unsupported
-from convtune.core.layouts import LAYOUTS, is_dense
+from convtune.core.fusion import PLAIN, Epilogue, Fusion, Prologue, Reductions
+from convtune.core.layouts import LAYOUTS, MAX_ALIGNMENT, is_dense
 from convtune.core.problem import DIRECTIONS, THIN_CHANNELS, Problem, Shape
 
 _MOST_ELEMENTS = 1 << 59  # PyTorch counts bytes in 63 bits.
@@ -23,6 +24,8 @@ _MIRRORED = {"forward": "backward_input", "backward_input": "forward"}
 
 # The arguments of aten::convolution after its tensors, which ConvLayer names alike.
 WINDOW = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+# Problem's arguments that a layer hands on as they are.
+DETAILS = (*Fusion._fields, "vectored", "tf32", "alignment")
 
 
 class _Window(NamedTuple):
@@ -64,7 +67,7 @@ def _shape(name: str, sizes: Sequence[int]) -> Shape:
 class ConvLayer:
     """Shapes are those of PyTorch's conv, or of its conv_transpose if `transposed`.
 
-    The last four fields are None where the source leaves them open.
+    From `dtype` on, a field is None where the source leaves it open.
     """
 
     name: str
@@ -82,6 +85,12 @@ class ConvLayer:
     layout: str | None
     direction: str | None
     bias: bool | None
+    prologue: Prologue | None = None
+    epilogue: Epilogue | None = None
+    reductions: Reductions | None = None
+    vectored: bool | None = None
+    tf32: bool | None = None
+    alignment: tuple[int, ...] | None = None
 
     @classmethod
     def of(
@@ -102,6 +111,7 @@ class ConvLayer:
         layout: str | None = None,
         direction: str | None = None,
         bias: bool | None = None,
+        **details: Any,
     ) -> Self:
         """Raises InvalidProblem unless the arguments describe a convolution."""
         input = _shape("input", input)
@@ -121,6 +131,8 @@ class ConvLayer:
         if transposed and window.padding is None:
             raise InvalidProblem("a transposed convolution needs its padding as numbers, not same")
         pairs = window.padding or tuple(map(_same_padding, input[2:], window.reach, window.stride))
+        if dtype == "int8" or (details and any(map(details.get, Fusion._fields))):
+            direction = direction or "forward"  # Its gradients are other problems, and plain ones.
         layer = cls(
             name=name,
             input=input,
@@ -137,6 +149,7 @@ class ConvLayer:
             layout=layout,
             direction=direction,
             bias=bias,
+            **details,
         )
         if any(layer.output_padding) and not transposed:
             raise InvalidProblem(
@@ -146,7 +159,35 @@ class ConvLayer:
             raise InvalidProblem(
                 f"a tensor can have at most {_MOST_ELEMENTS:.1e} elements, got {elements:.1e}"
             )
+        if details:
+            layer.problem("cpu")  # Problem has their rules.
         return layer
+
+    @classmethod
+    def of_problem(cls, name: str, problem: Problem, count: int) -> Self:
+        """The layer whose problem() is this one, on its device."""
+        # Only a transposed layer's result takes a bias in that direction.
+        transposed = problem.direction == "backward_input" and problem.bias
+        unread = [(x.size + x.low + x.high - x.reach) % x.stride for x in problem.axes]
+        usual = PLAIN._asdict() | {"vectored": False, "alignment": (MAX_ALIGNMENT,) * 2}
+        usual["tf32"] = problem.dtype == torch.float32 and problem.device.type == "cuda"
+        return cls.of(
+            name,
+            problem.output if transposed else problem.input,
+            problem.weight,
+            stride=problem.stride,
+            padding=problem.padding,
+            dilation=problem.dilation,
+            groups=problem.groups,
+            transposed=transposed,
+            output_padding=unread if transposed else 0,
+            count=count,
+            dtype=arguments.dtype_name(problem.dtype),
+            layout=problem.layout,
+            direction="forward" if transposed else problem.direction,
+            bias=problem.bias,
+            **{n: value for n in DETAILS if (value := getattr(problem, n)) != usual[n]},
+        )
 
     def problem(self, device: torch.device | str | None = None) -> Problem:
         """What this layer runs in its direction. Open fields take Problem's defaults."""
@@ -169,6 +210,7 @@ class ConvLayer:
             layout=self.layout or "channels_first",
             device=device,
             bias=bool(self.bias) and uses_bias,
+            **{name: value for name in DETAILS if (value := getattr(self, name)) is not None},
         )
 
     def _checked_shapes(self, reach: Sequence[int]) -> tuple[Shape, Shape, Shape]:

@@ -13,12 +13,13 @@ import torch
 
 from convtune.core.errors import InvalidWorkload
 from convtune.core.problem import DIRECTIONS, Problem
-from convtune.formats.layer import ConvLayer
+from convtune.formats.layer import DETAILS, ConvLayer
 
 _MOST_LISTED = 20
-_OPEN = ("dtype", "layout", "direction", "bias")  # ConvLayer's last fields.
+_OPEN = ("dtype", "layout", "direction", "bias")  # ConvLayer's fields before DETAILS.
 _open_values = attrgetter(*_OPEN)
-_fixed_values = attrgetter(*(field.name for field in fields(ConvLayer) if field.name not in _OPEN))
+_fixed_values = attrgetter(*(f.name for f in fields(ConvLayer) if f.name not in _OPEN + DETAILS))
+_details = attrgetter(*DETAILS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +112,7 @@ def _supplied(layers: Iterable[ConvLayer], **choices: Sequence[Any]) -> list[Con
     offered = [tuple(dict.fromkeys(choices[field])) or (None,) for field in _OPEN]
     result: list[ConvLayer] = []
     for layer in layers:
-        fixed, stated = _fixed_values(layer), _open_values(layer)
+        fixed, stated, details = _fixed_values(layer), _open_values(layer), _details(layer)
         options = [o if s is None else (s,) for s, o in zip(stated, offered, strict=True)]
-        result += [ConvLayer(*fixed, *values) for values in itertools.product(*options)]
+        result += [ConvLayer(*fixed + values + details) for values in itertools.product(*options)]
     return result

@@ -3,9 +3,12 @@
 Each function raises ValueError with the rule that the text breaks.
 """
 
+import contextlib
+import dataclasses
 import re
 import unicodedata
 from collections.abc import Mapping
+from typing import Any
 
 _DTYPES = {
     "float16": "fp16 f16 half",
@@ -51,6 +54,7 @@ class _Vocabulary:
 
 
 dtype = _Vocabulary(_DTYPES)
+dtype_or_int8 = _Vocabulary(_DTYPES | {"int8": "i8 s8"})
 layout = _Vocabulary(_LAYOUTS)
 direction = _Vocabulary(_DIRECTIONS)
 _truth = _Vocabulary(_BOOLEANS)
@@ -113,6 +117,39 @@ def padding(text: str) -> str | tuple[tuple[int, ...], ...]:
             "same, valid, or whole numbers of 0 or more, joined by x (1x1; 0:1x0:1 if uneven)"
         ) from None
     return tuple(axis * 2 if len(axis) == 1 else axis for axis in axes)
+
+
+def fusion_part(kind: Any, text: str) -> Any:
+    """A Prologue, an Epilogue or Reductions, as in: leaky_relu side_scale=one negative_slope=0.2.
+
+    A value without a name is the first field's.
+    """
+    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    rule = f"pairs of name=value, each name once, from {', '.join(defaults)}"
+    text = re.sub(r"\s*=\s*", "=", text.translate(_FULL_WIDTH).lower())
+    values: dict[str, Any] = {}
+    for item in re.findall(r"(?:[^\s,;]|,(?=\d))+", text):  # A comma before a digit is decimal.
+        name, _, value = item.rpartition("=")
+        name = name or next(iter(defaults))
+        if name not in defaults or name in values:
+            raise ValueError(rule)
+        values[name] = value
+        if isinstance(defaults[name], float):
+            with contextlib.suppress(ValueError):  # `kind` then says what it needs.
+                values[name] = float(value.replace(",", "."))
+    try:
+        part = kind(**values)
+    except ValueError as cause:
+        raise ValueError(f"valid ({cause})") from None
+    return None if part == kind() else part
+
+
+def fusion_text(part: Any) -> str:
+    """As fusion_part reads it."""
+    (first, value), *others = dataclasses.asdict(part).items()
+    usual = type(part)(value)  # The default slope depends on the activation.
+    changed = [f"{name}={each}" for name, each in others if each != getattr(usual, name)]
+    return " ".join(changed if value == getattr(type(part)(), first) else [value, *changed])
 
 
 def _items(text: str) -> list[str]:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from convtune.core import torch_internals
 from convtune.core.decision import Decision
@@ -35,6 +35,8 @@ _on_change: list[Callable[[], object]] = []
 
 # Told of each decision that a convolution is about to be run by, new or stored.
 observers: list[Callable[[Decision], object]] = []
+# Given the CallInfo of each call of convtune's own operators that Python answers: in mode off, all.
+call_observers: list[Callable[[Any], object]] = []
 
 
 def stats() -> Stats:

@@ -19,6 +19,7 @@ from convtune.integrations.torch import conventions, dispatch, fused
 from convtune.integrations.torch.dispatch import CallInfo, DispatchEntry, Task
 from convtune.integrations.torch.fused import FusedCall
 from convtune.launch import native
+from convtune.runtime import state
 
 _CONVOLVE_SCHEMA = (
     "(Tensor a, Tensor b, Tensor? bias, str direction, SymInt[] out_shape, SymInt[] stride, "
@@ -135,6 +136,8 @@ def answer(call: ConvolveCall | FusedCall) -> tuple[torch.Tensor, DispatchEntry 
             if is_lasting and settings.mode != "off":
                 with reentrancy.signals_relayed():  # The launcher may have to be built.
                     native.install_operators(_FOR_LAUNCHER, settings)
+        for observe in state.call_observers:
+            observe(entry.info)
         (step,) = filter(None, entry.steps)
         out = entry.run(step, entry.arrange(call)).out
     is_native = is_lasting and settings.mode != "off" and settings.launcher != "python"
