@@ -100,14 +100,17 @@ Tensor traced_convolution(const Tensor& input, const Tensor& weight, const std::
                           IntArrayRef stride, IntArrayRef padding, IntArrayRef dilation,
                           bool transposed, IntArrayRef output_padding, Word groups, bool benchmark,
                           bool deterministic, bool cudnn_enabled, bool allow_tf32) {
-  if (is_served(input, deterministic, cudnn_enabled, allow_tf32)) {
-    return convolution(input, weight, bias, stride, padding, dilation, transposed, output_padding,
-                       groups);
-  }
-  const c10::impl::ExcludeDispatchKeyGuard in_stock_kernel(STOCK_MARK);
-  return at::native::_convolution(input, weight, bias, stride, padding, dilation, transposed,
-                                  output_padding, groups, benchmark, deterministic, cudnn_enabled,
-                                  allow_tf32);
+  const auto by_pytorch = [&] {
+    const c10::impl::ExcludeDispatchKeyGuard in_stock_kernel(STOCK_MARK);
+    return at::native::_convolution(input, weight, bias, stride, padding, dilation, transposed,
+                                    output_padding, groups, benchmark, deterministic, cudnn_enabled,
+                                    allow_tf32);
+  };
+  if (!is_served(input, deterministic, cudnn_enabled, allow_tf32)) return by_pytorch();
+  benchmark = at::globalContext().benchmarkCuDNN();  // As when PyTorch's kernel was a candidate.
+  deterministic = wants_determinism();
+  return forward(FORWARD, by_pytorch, input, weight, bias.value_or(Tensor()), stride, padding,
+                 dilation, transposed, output_padding, groups);
 }
 
 // PyTorch's kernels for cuDNN are in a library that the launcher does not link. So this one has the
