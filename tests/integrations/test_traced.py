@@ -171,6 +171,7 @@ def test_each_call_is_recorded_once(cudnn):
     try:
         F.conv2d(x, w, padding=1), traced(x, w), direct(x, w), direct_transposed(x, w)
         traced(x, w, deterministic=True), direct(x, w, deterministic=True)
+        torch.jit.trace(lambda x: F.conv2d(x, w), x, check_trace=False)
     finally:
         recording.stop()
     layers = recording.layers("program", Request())

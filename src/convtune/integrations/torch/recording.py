@@ -92,6 +92,8 @@ class Recording:
         return results
 
     def _count(self, call: AtenCall, results: Tensors) -> None:
+        if torch_internals.is_tracing():  # Such a call is never tuned, and its sizes are tensors.
+            return
         input, weight = call.operands[call.weight_at - 1 : call.weight_at + 1]
         if call.is_backward:
             wanted = call.arguments[-1]
