@@ -29,6 +29,7 @@ from convtune.integrations.torch.statistics import (
     empty_statistics,
 )
 from convtune.launch import native
+from convtune.runtime import state
 
 _T = TypeVar("_T")
 Results = list[torch.Tensor]
@@ -168,6 +169,8 @@ def answer(call: Call) -> tuple[Results, DispatchEntry | None]:
             if is_lasting and settings.mode != "off":
                 with reentrancy.signals_relayed():  # The launcher may have to be built.
                     native.install_operators(_FOR_LAUNCHER, settings)
+        for observe in state.call_observers:
+            observe(entry.info)
         (step,) = filter(None, entry.steps)
         done = entry.run(step, entry.arrange(call))
     results = [] if isinstance(call, StatisticsCall) else [done.out]
