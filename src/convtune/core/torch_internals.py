@@ -188,6 +188,49 @@ def is_fake_of(fake: object, real: object) -> bool:
     return fake.fake_mode.from_tensor(real, static_shapes=True) is fake
 
 
+def may_alias_or_write(operator: Any) -> bool:
+    """Whether it is made of other operators, and only those tell if it does."""
+    if not operator._can_decompose():
+        return False
+    has_alias = any(each.alias_info for each in schema_of(operator).arguments)
+    return has_alias or torch.Tag.maybe_aliasing_or_mutating in operator.tags
+
+
+@contextlib.contextmanager
+def quick_and_guarded_symbols() -> Iterator[None]:
+    """Each assumption about a size gets a guard, and a group norm is not traced step by step.
+
+    Those steps take a third of the time that an image decoder's export does.
+    """
+    import torch._subclasses.fake_impls
+    import torch.fx.experimental._config
+
+    def group_norm(mode: Any, x: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+        weight, _bias, batch, _channels, _pixels, groups, _eps = rest
+        like = weight if weight is not None and x.device.type == "cpu" else x
+        with mode:
+            return torch.empty_like(x), *(like.new_empty([batch, groups]) for _ in range(2))
+
+    shortcuts = torch._subclasses.fake_impls.get_fast_op_impls()
+    config: Any = torch.fx.experimental._config
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(config.patch(backed_size_oblivious=False))
+        if shortcuts.setdefault(torch.ops.aten.native_group_norm.default, group_norm) is group_norm:
+            stack.callback(shortcuts.pop, torch.ops.aten.native_group_norm.default)
+        yield
+
+
+def guard_compiled_code(holds: Callable[[], bool], reason: str) -> None:
+    """While torch.compile traces: its result is used only as long as `holds` says so."""
+    import torch._dynamo.guards
+    import torch._dynamo.source
+
+    def add(builder: Any, guard: object) -> None:
+        builder.add_python_lambda_leaf_guard_to_root(["holds()"], [reason], {"holds": holds})
+
+    torch._dynamo.guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(add))
+
+
 def hooks_after_loading(module: torch.nn.Module) -> dict[int, Callable[..., object]]:
     return module._load_state_dict_post_hooks
 

@@ -40,6 +40,7 @@ _memories: defaultdict[torch.device, Memory] = defaultdict(Memory)
 # Two tunings on one device would time each other.
 _locks: defaultdict[torch.device, threading.RLock] = defaultdict(threading.RLock)
 _at_once = ContextVar("at_once", default=False)
+_compiling_ahead = ContextVar("compiling_ahead", default=False)
 
 
 class Autotuner(Solver):
@@ -121,8 +122,16 @@ class Autotuner(Solver):
     def _choose(self, served: Executable, may_defer: bool) -> Decision | None:
         """For one call. If the answer is provisional, `served` is told when to ask again."""
         problem, settings = served.problem, self.settings
-        if settings.mode == "strict" or (_at_once.get() and self.determinism != "flags"):
+        if settings.mode == "strict":
             return self.decide(problem)
+        if _at_once.get() and self.determinism != "flags":
+            if _compiling_ahead.get() and self._starts_compiling(problem):
+                served.expires = 0.0
+                return None
+            if (decision := self.decide(problem)) is not None:
+                with self.measuring():
+                    self._learn(decision)
+            return decision
         with self.measuring():
             size = self._sizes.get(problem) or self._sizes.put(problem, SizeHistory())
             if size.is_held:
@@ -152,6 +161,18 @@ class Autotuner(Solver):
                 if layer.is_changing and not self._has_rule_near(problem):
                     served.costs = layer.costs
             return size.decision
+
+    def _starts_compiling(self, problem: Problem) -> bool:
+        settings = self.settings
+        may_compile = settings.mode == "tune" and settings.background and settings.effort != "quick"
+        if not may_compile or self.find(problem, settings.effort):
+            return False
+        with self.measuring():
+            size = self._sizes.get(problem) or self._sizes.put(problem, SizeHistory())
+            if not size.is_compiling:
+                size.is_compiling = True
+                precompile.for_search(problem, self.limits)
+        return True
 
     def _improve(
         self, problem: Problem, size: SizeHistory, layer: LayerHistory, may_defer: bool
@@ -358,6 +379,16 @@ def at_once() -> Iterator[None]:
         yield
     finally:
         _at_once.reset(token)
+
+
+@contextlib.contextmanager
+def compiling_ahead() -> Iterator[None]:
+    """Inside at_once(): an untuned problem only starts its compilations, and PyTorch serves it."""
+    token = _compiling_ahead.set(True)
+    try:
+        yield
+    finally:
+        _compiling_ahead.reset(token)
 
 
 def finish_tuning() -> None:

@@ -115,6 +115,7 @@ class SizeHistory:
     calls: int = 0
     decision: Decision | None = None
     is_held: bool = False  # A call may yet be recomputed, so the decision must stay.
+    is_compiling: bool = False
     borrowed: tuple[PlanSpec, ...] = ()
     shortages: int = 0
     paused_until: float = 0.0

@@ -22,6 +22,7 @@ _HASH = "[0-9a-f]{24}"
 _PLACES = {  # A glob for the folders, and patterns for the folder and for the files in it.
     "decision": ("decisions/*/*/", rf"decisions/v\d+/{_HASH}", rf"{_HASH}\.json"),
     "verdict": ("verdicts/*/*/", rf"verdicts/v\d+/{_HASH}", rf"{_HASH}\.json"),
+    "layout": ("layouts/*/*/", rf"layouts/v\d+/{_HASH}", rf"{_HASH}\.json"),
     "index": ("sizes/*/*/", rf"sizes/v\d+/{_HASH}", rf"{_HASH}\.txt"),
     "rule": ("rules/*/", r"rules/v\d+", rf"{_HASH}\.json"),
     "note": ("crashes/*/", r"crashes/v\d+", r"\w*-\d+-[0-9a-f]{32}(\.heeded\d*)*\.note"),
@@ -33,6 +34,7 @@ _RECORD = '{"format": 0, "environment": '
 _STARTS = {
     "decision": _RECORD,
     "verdict": _RECORD,
+    "layout": _RECORD,
     "index": "0\n",
     "rule": '{"format": 0, "kind": "',
     "note": _RECORD,
@@ -42,7 +44,9 @@ _LARGEST_BINARY = 256 << 20  # Far above any kernel or library. A larger file is
 _ABANDONED_SECONDS = 3600  # A younger draft may have a live writer.
 
 # Lowest first, and by age within one rank. A library takes up to a minute to build again.
-_EVICTION_RANK = {"draft": 0, "decision": 1, "verdict": 1, "index": 1, "kernel": 1, "library": 2}
+_EVICTION_RANK = {"draft": 0, "library": 2} | dict.fromkeys(
+    ("decision", "verdict", "layout", "index", "kernel"), 1
+)
 _TRIMMED_TO = 0.8
 # Measuring lists every file, so it is done once in as many writes as the limit has MiB.
 _MOST_WRITES_UNMEASURED = 256
@@ -135,7 +139,7 @@ def prune(cache_dir: Path, other_devices: bool, most_bytes: int | None, dry_run:
     for file in own_files(cache_dir):
         if file.kind == "note":
             reason = _why_note_is_useless(file, notes.get(file.path), other_devices)
-        elif file.kind == "index":
+        elif file.kind in ("index", "layout"):
             reason = None if file.path.parent.name in in_use else "its decisions are gone"
         else:
             reason = _why_useless(file, entries.get(file.path), other_devices)

@@ -29,6 +29,16 @@ class Key:
     @classmethod
     def of(cls, problem: Problem, limits: Limits, algorithms: Sequence[Algorithm]) -> Self:
         """Effort is left out: a decision also serves every lower effort than its own."""
+        return cls.for_fields(problem.to_json(), problem.device, limits, algorithms)
+
+    @classmethod
+    def for_fields(
+        cls,
+        fields: dict[str, Any],
+        device: torch.device,
+        limits: Limits,
+        algorithms: Sequence[Algorithm],
+    ) -> Self:
         scope = {
             "workspace_bytes": limits.workspace_bytes,
             "deterministic": limits.deterministic,
@@ -39,8 +49,8 @@ class Key:
         if limits.nesting:
             inner = {"own_kernels": limits.own_kernels, "effort": limits.effort}
             scope |= {"nesting": limits.nesting, **inner}
-        environment = environment_of(problem.device) | {"algorithms": sources_of(algorithms)}
-        return cls(environment, scope, problem.to_json())
+        environment = environment_of(device) | {"algorithms": sources_of(algorithms)}
+        return cls(environment, scope, fields)
 
     @property
     def is_inner(self) -> bool:

@@ -1,4 +1,4 @@
-"""Exports a model as a graph with fixed sizes, explicit casts and no in-place operations.
+"""Exports a model as a graph with explicit casts and no in-place operations.
 
 In such a graph nobody can tell a tensor from its copy, so the passes need not follow aliases.
 """
@@ -11,15 +11,17 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from convtune.core import arguments, torch_internals
 from convtune.core.errors import CannotOptimize, summary
 from convtune.core.torch_internals import tree_leaves
-from convtune.integrations.torch.freezing.flat import FlatModel
 from convtune.integrations.torch.freezing.original import state_error
+from convtune.integrations.torch.freezing.symbolic import Exportable
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.nodes import aten
+from convtune.store.key import digest
 
 _WITH_NUMERIC_PADDING = {
     aten.conv1d.padding: aten.conv1d.default,
@@ -31,6 +33,9 @@ _DROPOUTS = [
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
     for in_place in ("", "_")
 ]
+_CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default)
+_RESHAPES = (aten.reshape.default, aten.flatten.using_ints)
+_ALIAS_OR_COPY = (*_CASTS, *_RESHAPES, aten.contiguous.default)
 
 
 @dataclass(frozen=True)
@@ -40,10 +45,12 @@ class Captured:
     graph: Graph
     branches: dict[str, GraphModule]  # Those of torch.cond and its like.
     overwritten: tuple[int, ...]  # The inputs that the model changes in place.
+    inputs: tuple[Any, ...]  # As tracing saw them.
+    name: str  # A hash of its operations and their sizes, but not of its weights.
 
 
-def capture(flat: FlatModel, leaves: tuple[Any, ...]) -> Captured:
-    program = _export(flat, leaves)
+def capture(model: Exportable) -> Captured:
+    program = _export(model)
     graph = Graph()
     results: Any = graph.graph_copy(program.graph, {})
     state = program.state_dict | program.constants
@@ -64,19 +71,49 @@ def capture(flat: FlatModel, leaves: tuple[Any, ...]) -> Captured:
             graph.call_function(aten.copy_.default, (inputs[str(made.target)], result))
             overwritten.append(list(inputs).index(str(made.target)))
         elif made.kind != OutputKind.TOKEN:
-            raise state_error(f"its own {str(made.target).removeprefix('model.')}")
+            raise state_error(f"its own {str(made.target).removeprefix('flat.model.')}")
     graph.output(tuple(outputs))
+    sources = list(inputs.values())
+    for node in (sources[at] for at in model.floats):
+        for item in list(node.users):
+            node.meta["val"] = item.meta["val"]
+            nodes.replace(item, node)
+    seen = tuple(
+        node.meta["val"] if isinstance(leaf, torch.Tensor) or type(leaf) is int else leaf
+        for node, leaf in zip(sources, model.inputs, strict=True)
+    )
     names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
     branches = {name: getattr(program.graph_module, name) for name in names}
-    return Captured(graph, branches, tuple(overwritten))
+    return Captured(graph, branches, tuple(overwritten), seen, _name_of(graph))
 
 
-def _export(flat: FlatModel, leaves: tuple[Any, ...]) -> ExportedProgram:
+def _name_of(graph: Graph) -> str:
+    def described(node: Node) -> object:
+        if not isinstance(value := node.meta.get("val"), torch.Tensor):
+            return None
+        steps = value.stride() if node.op == "placeholder" else ()
+        numbers = (
+            n.node.hint if isinstance(n, torch.SymInt) else n for n in (*value.shape, *steps)
+        )
+        return value.dtype, *numbers
+
+    calls = [node for node in graph.nodes if nodes.operator_of(node)]
+    return digest([f"{node.target}{map_arg(node.args, described)}" for node in calls])
+
+
+def _export(model: Exportable) -> ExportedProgram:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # PyTorch's own use.
             warnings.filterwarnings("ignore", ".*assigned during export")  # The guards saw to it.
-            program: ExportedProgram = torch.export.export(flat, leaves, strict=False)
+            program: ExportedProgram = torch.export.export(
+                model, model.inputs, dynamic_shapes=model.free_axes, strict=False
+            )
+            if _is_functional(program.graph):  # Tracing it again would double the time.
+                _spell_out_padding(program.graph)
+                _keep_dropout_an_alias(program.graph)
+                _spell_out_copies(program.graph)
+                return program
             aliasing = set()
             for module in program.graph_module.modules():
                 if isinstance(module, GraphModule):
@@ -88,12 +125,61 @@ def _export(flat: FlatModel, leaves: tuple[Any, ...]) -> ExportedProgram:
             program = program.run_decompositions({op: known[op] for op in aliasing if op in known})
     except Exception as error:
         raise CannotOptimize(
-            f"torch.export cannot export {type(flat.model).__name__} ({summary(error)}). The "
-            "usual cause is Python code that depends on a tensor's values: rewrite it with "
+            f"torch.export cannot export {type(model.flat.model).__name__} ({summary(error)}). "
+            "The usual cause is Python code that depends on a tensor's values: rewrite it with "
             "torch.cond or torch.where, optimize the submodules around it, or use "
             "convtune.enable(), which needs no export"
         ) from error
     return program
+
+
+def _is_functional(graph: Graph) -> bool:
+    """Whether nothing is written in place, and each operation's aliases are known or plain."""
+
+    def is_plain(node: Node) -> bool:
+        if (called := nodes.operator_of(node)) is None:
+            return not isinstance(node.target, torch_internals.HigherOrderOperator)
+        if called.namespace != "aten" or torch_internals.schema_of(called).is_mutable:
+            return False
+        if nodes.calls(node, *_DROPOUTS):
+            return _is_idle_dropout(node)
+        if called is aten.batch_norm.default:
+            return not nodes.arguments_of(node)["training"]
+        is_open = torch_internals.may_alias_or_write(called) or _hides_alias(node)
+        return called in _ALIAS_OR_COPY or not is_open
+
+    return not torch_internals.is_autocast_enabled() and all(map(is_plain, graph.nodes))
+
+
+def _spell_out_copies(graph: Graph) -> None:
+    """For the operations that return an alias or a copy, as their operand's strides allow."""
+    for node in [node for node in graph.nodes if nodes.calls(node, *_ALIAS_OR_COPY)]:
+        source, result = node.all_input_nodes[0], node.meta["val"]
+        given, is_alias = nodes.arguments_of(node), bool(_memory_of(node) & _memory_of(source))
+        if node.target in _RESHAPES:
+            if not is_alias:
+                dense = {"memory_format": torch.contiguous_format}
+                with result.fake_mode:
+                    like = source.meta["val"].clone(**dense)
+                copy = nodes.add_call(node, aten.clone.default, source, like=like, **dense)
+                node.replace_input_with(source, copy)
+            if node.target is aten.reshape.default:
+                node.target = aten.view.default
+            continue
+        options: dict[str, Any] = {}
+        if is_alias:
+            node.target = aten.alias.default
+        elif node.target in _CASTS:
+            node.target = torch_internals.TO_COPY
+            options["dtype"] = result.dtype
+            if given.get("memory_format") is not None:
+                options["memory_format"] = given["memory_format"]
+            if result.device != source.meta["val"].device:
+                options["device"] = result.device
+        else:
+            node.target = aten.clone.default
+            options["memory_format"] = node.kwargs.get("memory_format", torch.contiguous_format)
+        node.args, node.kwargs = (source,), options
 
 
 def _hides_alias(node: Node) -> bool:
@@ -101,26 +187,29 @@ def _hides_alias(node: Node) -> bool:
 
     type_as and einsum can. Unless export decomposes them, it loses later writes to that result.
     """
-
-    def memory_of(each: Node) -> set[StorageWeakRef]:
-        tensors = [t for t in tree_leaves(each.meta.get("val")) if isinstance(t, torch.Tensor)]
-        return {StorageWeakRef(t.untyped_storage()) for t in tensors if t.layout == torch.strided}
-
     called = nodes.operator_of(node)
     if called is None or any(
         result.alias_info for result in torch_internals.schema_of(called).returns
     ):
         return False
-    return any(memory_of(node) & memory_of(operand) for operand in node.all_input_nodes)
+    return any(_memory_of(node) & _memory_of(operand) for operand in node.all_input_nodes)
+
+
+def _memory_of(node: Node) -> set[StorageWeakRef]:
+    tensors = [t for t in tree_leaves(node.meta.get("val")) if isinstance(t, torch.Tensor)]
+    return {StorageWeakRef(t.untyped_storage()) for t in tensors if t.layout == torch.strided}
+
+
+def _is_idle_dropout(node: Node) -> bool:
+    _, probability, is_training = nodes.arguments_of(node).values()
+    return not (probability and is_training)
 
 
 def _keep_dropout_an_alias(graph: Graph) -> None:
     """Idle dropout returns its input. Export makes that a copy, and loses later writes to it."""
     for node in graph.nodes:
-        if nodes.calls(node, *_DROPOUTS):
-            source, probability, is_training = nodes.arguments_of(node).values()
-            if not (probability and is_training):
-                node.target, node.args, node.kwargs = aten.alias.default, (source,), {}
+        if nodes.calls(node, *_DROPOUTS) and _is_idle_dropout(node):
+            node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
 
 
 def _spell_out_padding(graph: Graph) -> None:

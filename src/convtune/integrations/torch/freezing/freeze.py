@@ -1,5 +1,6 @@
 """The whole way from a model and one call's inputs to a tuned function."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,54 +10,116 @@ import torch
 from torch.fx import Graph
 
 from convtune.core import torch_internals
-from convtune.core.errors import ConvtuneWarning
-from convtune.core.layouts import LAYOUTS, Layout
+from convtune.core.errors import CannotOptimize, ConvtuneWarning
+from convtune.core.layouts import Layout
 from convtune.core.torch_internals import tree_flatten
-from convtune.integrations.torch.freezing.capture import capture
+from convtune.integrations.torch.freezing.capture import Captured, capture
 from convtune.integrations.torch.freezing.constants import Pool, fold_constants
+from convtune.integrations.torch.freezing.domain import Domain, is_plain_float, sizes_in
 from convtune.integrations.torch.freezing.flat import Call, FlatModel, ResultSpec
-from convtune.integrations.torch.freezing.guards import Trace
-from convtune.integrations.torch.freezing.layout import as_function, faster_layout
-from convtune.integrations.torch.freezing.original import cloned, forget, is_within, run_stateless
+from convtune.integrations.torch.freezing.guards import Guards, Trace
+from convtune.integrations.torch.freezing.layout import as_function, choose_layout, compile_ahead
+from convtune.integrations.torch.freezing.original import (
+    are_close,
+    cloned,
+    forget,
+    is_within,
+    run_stateless,
+    trial_run,
+)
+from convtune.integrations.torch.freezing.symbolic import Exportable, Freedom, symbolic_tracing
 from convtune.integrations.torch.graph import nodes, simplify
 from convtune.integrations.torch.graph.fusion import fuse
 from convtune.integrations.torch.graph.layer import widen_channels
-from convtune.integrations.torch.graph.lowering import lower
+from convtune.integrations.torch.graph.nodes import aten
 from convtune.runtime import autotuner
 
 _MOST_DIFFERENCE = 0.2  # Of an output's norm. Rounding in a deep 16-bit model stays well below.
+_MOST_TRACING_DIFFERENCE = 1e-5  # The same, before any pass has changed the graph.
+_READ_MEMORY_ORDER = (aten.sym_stride.int, aten.sym_storage_offset.default)
 
 
 @dataclass(frozen=True)
 class Frozen:
-    """A model for one signature of inputs. It must run without autograd and autocast."""
+    """A model for the inputs in its `domain`. It must run without autograd and autocast."""
 
     function: Callable[..., Any]
     code: str
     layout: Layout
     results: ResultSpec
     overwritten: tuple[int, ...]
+    domain: Domain
+    freedom: Freedom
 
 
 def freeze(
-    model: torch.nn.Module, call: Call, layout: Layout | None, pool: Pool, trace: Trace
+    model: torch.nn.Module,
+    call: Call,
+    layout: Layout | None,
+    pool: Pool,
+    trace: Trace,
+    most: Freedom,
 ) -> Frozen:
     """Follows the autocast in force. With no layout, takes the faster one."""
     leaves, structure = tree_flatten(call)
     flat = FlatModel(model, structure)
     wanted, kept = run_stateless(flat, leaves, trace)
     results = flat.results
-    captured = capture(flat, cloned(leaves))
-    forget(kept)  # Or the example's values would pass for those of each call.
+
+    def rewritten(freedom: Freedom) -> Captured:
+        """Raises if the model cannot be traced with that much freedom."""
+        exportable = Exportable(flat, cloned(leaves), freedom)
+        is_static = freedom == "nothing"
+        forget(kept)
+        before = None if is_static else Guards(model, trace)
+        try:
+            with contextlib.nullcontext() if is_static else symbolic_tracing(trace):
+                captured = capture(exportable)
+        finally:
+            forget(kept)  # Or the example's values would pass for those of each call.
+        with torch_internals.without_autocast():
+            if before is not None:
+                if before.changes() or flat.results != results:
+                    raise CannotOptimize("the model keeps a symbol")
+                _check_symbolic(captured, leaves, wanted)
+            _rewrite(captured.graph, wanted)
+        return captured
+
+    freedom, captured = _freest(rewritten, most, leaves)
     with torch_internals.without_autocast(), autotuner.at_once():
-        _rewrite(captured.graph, wanted)
-        graphs = {each: lower(captured.graph, each) for each in ([layout] if layout else LAYOUTS)}
-        layout = layout or faster_layout(graphs, captured.branches, cloned(leaves))
-        function, code = as_function(graphs[layout], captured.branches, pool)
+        layout, graph = choose_layout(captured, layout, leaves)
+        function, code = as_function(graph, captured.branches, pool)
+        compile_ahead(function, leaves)
         got = function(*cloned(leaves))
         if not any(map(nodes.is_random, captured.graph.nodes)):
             _compare(got, wanted)
-    return Frozen(function, code, layout, results, captured.overwritten)
+    domain = Domain.of(captured.graph, captured.inputs)
+    return Frozen(function, code, layout, results, captured.overwritten, domain, freedom)
+
+
+def _freest(
+    attempt: Callable[[Freedom], Captured], most: Freedom, leaves: Sequence[Any]
+) -> tuple[Freedom, Captured]:
+    if most == "floats" and any(map(is_plain_float, leaves)):
+        with contextlib.suppress(Exception):
+            return most, attempt(most)
+        most = "ints"
+    if most != "nothing":
+        with contextlib.suppress(Exception):  # The static export meets a real fault again.
+            return most, attempt(most)
+    return "nothing", attempt("nothing")
+
+
+def _check_symbolic(captured: Captured, leaves: Sequence[Any], wanted: Sequence[Any]) -> None:
+    """Python can tell a symbol from a number, as type() and str() do, and nothing notes that."""
+    if any(size.node.hint is None for size in sizes_in(captured.graph)):
+        raise CannotOptimize("a size depends on data")
+    if any(nodes.calls(node, *_READ_MEMORY_ORDER) for node in captured.graph.nodes):
+        raise CannotOptimize("the model computes with strides, which a layout changes")
+    function, _ = as_function(captured.graph, captured.branches)
+    with trial_run():
+        if not are_close(function(*cloned(leaves)), wanted, _MOST_TRACING_DIFFERENCE):
+            raise CannotOptimize("the model computes something else for a symbol")
 
 
 def _rewrite(graph: Graph, outputs: Sequence[Any]) -> None:

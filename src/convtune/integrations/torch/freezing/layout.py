@@ -1,20 +1,28 @@
-"""Turns a lowered graph into a function, and times both layouts."""
+"""Turns a lowered graph into a function, and chooses its layout."""
 
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
-from convtune.core.layouts import Layout, in_layout
+from convtune.core.layouts import LAYOUTS, Layout, in_layout
+from convtune.core.torch_internals import tree_leaves, tree_map_only
+from convtune.integrations.torch.dispatch import settings_in_force
+from convtune.integrations.torch.freezing.capture import Captured
 from convtune.integrations.torch.freezing.constants import Pool
+from convtune.integrations.torch.freezing.original import cloned
 from convtune.integrations.torch.graph import nodes
-from convtune.integrations.torch.graph.lowering import copy_of
+from convtune.integrations.torch.graph.lowering import copy_of, lower
+from convtune.runtime import autotuner
+from convtune.store import layouts
 from convtune.tuning.timing import timer_for
 
+UNTIMED_LAYOUT: Layout = "channels_last"
 _MARGIN = 0.2  # The share of a layer's time that channels-first is hoped to save, at most.
 _SAMPLES = 5
 _MOST_REPEATS = 8  # More could overfill the GPU's queue of launches.
@@ -30,11 +38,46 @@ def as_function(
         constants = [pool.share(value) for value in constants]
     for node in bare.nodes:
         node.meta = {}  # It holds the weights as they were before folding.
+        if nodes.calls(node, nodes.aten.sym_size.int):  # A tenth of the operator's host time.
+            node.op, node.target = "call_method", "size"
     module = GraphModule(branches, bare)
     return functools.partial(module.forward, *constants), module.code
 
 
-def faster_layout(
+def compile_ahead(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
+    """Starts to compile the kernels of all its untuned layers, so that they compile side by side."""
+    if _device_of(inputs).type in autotuner.COMPILING_DEVICES:
+        with autotuner.compiling_ahead():
+            function(*cloned(inputs))
+
+
+def choose_layout(
+    captured: Captured, given: Layout | None, inputs: Sequence[Any]
+) -> tuple[Layout, Graph]:
+    """The given one, or else the stored one, or else the faster one; and the graph in it."""
+    settings, layout = settings_in_force(), given
+    if layout is None and settings.mode != "off":
+        tuner = autotuner.Autotuner.of(_device_of(inputs), settings)
+        key = layouts.key_of(captured.name, tuner.device, tuner.limits)
+        least_effort = settings.effort if settings.mode == "tune" else "quick"
+        layout = layouts.load(settings.cache_dir, key, least_effort)
+        if layout is None and settings.mode == "tune":
+            graphs = {each: lower(captured.graph, each) for each in LAYOUTS}
+            compile_ahead(as_function(graphs[UNTIMED_LAYOUT], captured.branches)[0], inputs)
+            layout = _faster_layout(graphs, captured.branches, cloned(inputs))
+            layouts.save(settings.cache_dir, key, layout, settings.effort)
+            return layout, graphs[layout]
+    layout = layout or UNTIMED_LAYOUT
+    return layout, lower(captured.graph, layout)
+
+
+def _device_of(inputs: Sequence[Any]) -> torch.device:
+    """A timestep may be on the CPU beside an image on a GPU."""
+    devices = [each.device for each in inputs if isinstance(each, torch.Tensor)]
+    return next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+
+
+def _faster_layout(
     graphs: dict[Layout, Graph], branches: dict[str, GraphModule], inputs: Sequence[Any]
 ) -> Layout:
     """The graphs are one model, lowered in each layout. It may overwrite the inputs.
@@ -47,14 +90,14 @@ def faster_layout(
     in_first = dict(zip(_layers(last), _layers(first), strict=True))
     if not in_first:
         return "channels_last"
-    device = next(iter(in_first)).meta["layer"].weight.device
+    survey = _Survey(last, branches)
+    survey.run(*inputs)
+    device = tree_leaves(list(survey.results.values()))[0].device
 
     def graph_seconds(graph: Graph) -> float:
         function, _ = as_function(graph, branches)
         return _seconds(lambda: function(*inputs), device, 1)
 
-    survey = _Survey(last, branches)
-    survey.run(*inputs)
     counts = Counter(survey.kind_of.values())
     costs = {node: count * survey.seconds[node] for node, count in counts.items()}
 
@@ -62,7 +105,10 @@ def faster_layout(
     # operations between the layers come first, as they need no tuning.
     results = {node: survey.results[kind] for node, kind in survey.kind_of.items()}
     deficit = -graph_seconds(_without_layers(last, list(results.values())))
-    rearranged = {id(each): in_layout(each, "channels_first") for each in survey.results.values()}
+    rearrange = functools.partial(in_layout, layout="channels_first")
+    rearranged = {
+        id(each): tree_map_only(torch.Tensor, rearrange, each) for each in survey.results.values()
+    }
     deficit += graph_seconds(
         _without_layers(first, [rearranged[id(each)] for each in results.values()])
     )
@@ -71,9 +117,21 @@ def faster_layout(
     for node in sorted(costs, key=costs.__getitem__, reverse=True):
         if deficit > _MARGIN * remaining:
             return "channels_last"
-        deficit += counts[node] * _layer_seconds(in_first[node], "channels_first") - costs[node]
+        seconds = _layer_seconds(in_first[node], "channels_first", survey.operands[node])
+        deficit += counts[node] * seconds - costs[node]
         remaining -= costs[node]
     return "channels_first" if graph_seconds(first) < graph_seconds(last) else "channels_last"
+
+
+@dataclass(frozen=True)
+class _Operand:
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Self:
+        return cls(tensor.shape, tensor.dtype, tensor.device)
 
 
 class _Survey(Interpreter):
@@ -84,7 +142,8 @@ class _Survey(Interpreter):
         self.extra_traceback = False
         self.kind_of: dict[Node, Node] = {}  # The first layer that is the same problem.
         self.seconds: dict[Node, float] = {}
-        self.results: dict[Node, torch.Tensor] = {}
+        self.results: dict[Node, Any] = {}
+        self.operands: dict[Node, list[Any]] = {}  # In the order of its arguments, without data.
         self._kinds: dict[object, Node] = {}
 
     def run_node(self, n: Node) -> Any:
@@ -92,10 +151,13 @@ class _Survey(Interpreter):
             return nodes.constant(n)
         result = super().run_node(n)
         if "layer" in n.meta:
-            key = map_arg(n.args, lambda each: str((self.env[each].shape, self.env[each].dtype)))
+            given = [self.env[each] for each in tree_leaves(n.args) if isinstance(each, Node)]
+            operands = tree_map_only(torch.Tensor, _Operand.of, given)
+            key = repr((n.target, map_arg(n.args, lambda _: ...), operands))
             self.kind_of[n] = self._kinds.setdefault(key, n)
             if self.kind_of[n] is n:
-                self.seconds[n], self.results[n] = _layer_seconds(n, "channels_last"), result
+                self.operands[n], self.results[n] = operands, result
+                self.seconds[n] = _layer_seconds(n, "channels_last", operands)
         return result
 
 
@@ -103,7 +165,7 @@ def _layers(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if "layer" in node.meta]
 
 
-def _without_layers(graph: Graph, results: Sequence[torch.Tensor]) -> Graph:
+def _without_layers(graph: Graph, results: Sequence[Any]) -> Graph:
     """Every other node stays, those that only fed the layers too."""
     rest = copy_of(graph)
     for node, result in zip(_layers(rest), results, strict=True):
@@ -111,21 +173,23 @@ def _without_layers(graph: Graph, results: Sequence[torch.Tensor]) -> Graph:
     return rest
 
 
-def _layer_seconds(node: Node, layout: Layout) -> float:
+def _layer_seconds(node: Node, layout: Layout, operands: Sequence[Any]) -> float:
     """Tunes the layer if need be."""
-    layer = node.meta["layer"]
-    device = layer.weight.device
-    generator = torch.Generator(device)
+    device = next(each.device for each in operands if isinstance(each, _Operand))
+    generator, remaining = torch.Generator(device), iter(operands)
 
     def operand(each: Node) -> Any:
+        like = next(remaining)
         if nodes.is_constant(each):
             return nodes.constant(each)
-        shape = each.meta["layer"].output if "layer" in each.meta else nodes.traced(each).shape
-        values = torch.randn(shape, dtype=layer.dtype, device=device, generator=generator)
+        if not isinstance(like, _Operand):
+            return like
+        values = torch.randn(like.shape, dtype=like.dtype, device=like.device, generator=generator)
         return in_layout(values, layout)
 
     call: Any = node.target
-    return _seconds(functools.partial(call, *map_arg(node.args, operand)), device, _MOST_REPEATS)
+    run = functools.partial(call, *map_arg(node.args, operand), **node.kwargs)
+    return _seconds(run, device, _MOST_REPEATS)
 
 
 def _seconds(run: Callable[[], object], device: torch.device, most_repeats: int) -> float:

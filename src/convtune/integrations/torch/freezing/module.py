@@ -1,6 +1,6 @@
 """convtune.optimize, and the module that it returns: one lookup, then the frozen function."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -11,6 +11,7 @@ from convtune.core.errors import CannotOptimize
 from convtune.core.layouts import LAYOUTS, Layout
 from convtune.core.torch_internals import tree_flatten
 from convtune.integrations.torch.dispatch import untraced
+from convtune.integrations.torch.freezing.domain import signature_of
 from convtune.integrations.torch.freezing.flat import Call
 from convtune.integrations.torch.freezing.freeze import Frozen
 from convtune.integrations.torch.freezing.variants import (
@@ -29,10 +30,9 @@ def optimize(
 ) -> "OptimizedModel":
     """A fused and tuned copy of the model, for inference.
 
-    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. The first
-    call with other sizes exports and tunes the model again, for those. `layout` is
-    "channels_last" or "channels_first"; by default the model is timed in both, unless results
-    must be deterministic.
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. The result
+    takes other sizes too. `layout` is "channels_last" or "channels_first"; by default the model is
+    timed in both and the winner is stored, unless results must be deterministic.
 
     Raises CannotOptimize for a model that is in training mode, or that torch.export cannot take.
     """
@@ -40,6 +40,11 @@ def optimize(
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):
         raise CannotOptimize("torch.export takes no TorchScript: pass the module it was made from")
+    if torch_internals.is_faking():
+        raise CannotOptimize(
+            "a model is tuned by running it, which fake tensors cannot do: call optimize outside "
+            "of FakeTensorMode and torch.export"
+        )
     if layout is not None:
         arguments.one_of("layout", layout, LAYOUTS)
     check_modules(model)
@@ -126,16 +131,17 @@ class OptimizedModel(torch.nn.Module):
         if kwargs or not all(isinstance(each, torch.Tensor) for each in args):
             leaves, structure = tree_flatten((args, kwargs))
         variants, autocast = self._variants, self._autocast()
-        key = (structure, autocast, variants.must_ignore_layout(), *map(_signature, leaves))
+        kind = (structure, autocast, variants.must_ignore_layout())
+        key = (kind, tuple(map(signature_of, leaves)))
         if torch_internals.is_faking():
-            frozen = None if _is_symbolic(leaves) else variants.frozen.get(key)
+            frozen = None if _is_symbolic(leaves) else variants.fitting(key, leaves)
             with torch_internals.without_modes():
                 changes = variants.guards.changes()
             is_same = all(torch_internals.is_fake_of(each.new, each.old) for each in changes)
             return frozen if is_same else None, leaves
         frozen = variants.frozen.get(key)
         if frozen is None or not variants.guards.is_unchanged(with_layers=variants.is_exposed):
-            frozen = variants.add(key, (args, kwargs), autocast)
+            frozen = variants.add(key, (args, kwargs))
         return frozen, leaves
 
     def _autocast(self) -> Autocast:
@@ -206,17 +212,6 @@ def _run_hooks_after_loading(optimized: OptimizedModel, keys: object) -> None:
     model = optimized._exposed_copy()
     for hook in torch_internals.hooks_after_loading(model).values():
         hook(model, keys)
-
-
-def _signature(leaf: Any) -> Hashable:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
-    if leaf is None or isinstance(leaf, int | float | str | torch.SymInt):
-        return repr(leaf)  # Tells 1 from True and 0.0 from -0.0, and NaN equals itself.
-    raise CannotOptimize(
-        "inputs must be tensors, numbers, strings or None, in tuples, lists or dicts; got "
-        f"{type(leaf).__name__}: wrap the model in a module that builds it from those"
-    )
 
 
 def _is_symbolic(leaves: Sequence[Any]) -> bool:

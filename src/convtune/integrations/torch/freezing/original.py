@@ -1,7 +1,7 @@
 """Runs the original model: for results to compare with, and to see that it keeps no state."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +34,7 @@ def run_stateless(
 
     def check_repeats(suspect: Change) -> None:
         with contextlib.suppress(CannotOptimize):
-            if _are_close(_run(flat, cloned(leaves)), results):
+            if are_close(_run(flat, cloned(leaves)), results):
                 return
         raise state_error(suspect.name)
 
@@ -78,11 +78,17 @@ def _run_on_other_values(flat: FlatModel, leaves: Sequence[Any]) -> None:
         _run(flat, cloned(leaves))
 
 
-def _run(flat: FlatModel, leaves: Sequence[Any]) -> tuple[Any, ...]:
+@contextlib.contextmanager
+def trial_run() -> Iterator[None]:
+    """Unfused layers are not worth tuning, and each run draws the same random numbers."""
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with reentrancy.inside_convtune(), torch.random.fork_rng(gpus, device_type="cuda"):
+        yield
+
+
+def _run(flat: FlatModel, leaves: Sequence[Any]) -> tuple[Any, ...]:
     try:
-        # Its unfused layers are not worth tuning, and each run draws the same random numbers.
-        with reentrancy.inside_convtune(), torch.random.fork_rng(gpus, device_type="cuda"):
+        with trial_run():
             return flat.forward(*leaves)
     except (torch.OutOfMemoryError, CannotOptimize):
         raise
@@ -105,7 +111,7 @@ def _is_kept_tensor(change: Change) -> bool:
     )
 
 
-def _are_close(these: Sequence[Any], those: Sequence[Any]) -> bool:
+def are_close(these: Sequence[Any], those: Sequence[Any], least_share: float = 0.0) -> bool:
     """To one rounding, as a GPU's sums need not repeat."""
 
     def is_close(one: Any, other: Any) -> bool:
@@ -113,7 +119,7 @@ def _are_close(these: Sequence[Any], those: Sequence[Any]) -> bool:
             return type(one) is type(other) and repr(one) == repr(other)
         if one.shape != other.shape or not one.is_floating_point():
             return torch.equal(one, other)
-        return is_within(torch.finfo(one.dtype).eps, one, other)
+        return is_within(max(torch.finfo(one.dtype).eps, least_share), one, other)
 
     return len(these) == len(those) and all(map(is_close, these, those))
 

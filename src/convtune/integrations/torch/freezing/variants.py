@@ -1,13 +1,9 @@
-"""A private copy of a model, and a frozen function for each signature of inputs that it meets.
-
-One graph with a symbolic batch would be wrong at times: export assumes that such a size is not 1,
-and so misses what squeeze(), broadcasting or the model's own branches do there.
-"""
+"""A private copy of a model, its frozen functions, and which of them serves each signature."""
 
 import contextlib
 import copy
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,14 +16,18 @@ from convtune.core.layouts import Layout
 from convtune.core.torch_internals import tree_leaves
 from convtune.integrations.torch.dispatch import settings_in_force, untraced
 from convtune.integrations.torch.freezing.constants import Pool
+from convtune.integrations.torch.freezing.domain import Signature
 from convtune.integrations.torch.freezing.flat import Call
 from convtune.integrations.torch.freezing.freeze import Frozen, freeze
 from convtune.integrations.torch.freezing.guards import Guards, Trace, tracked_afterwards
+from convtune.integrations.torch.freezing.layout import UNTIMED_LAYOUT
 from convtune.runtime import state
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
+# The structure of a call, its autocast, whether a timed layout is ruled out, and its signatures.
+Key = tuple[tuple[object, Autocast, bool], tuple[Signature, ...]]
 
-_UNTIMED_LAYOUT: Layout = "channels_last"
+_MOST_SIGNATURES = 1 << 12  # A float argument may never repeat.
 _MANY_CHANGES = 4
 _TRACERS = ("torch.export.", "torch.fx.")
 
@@ -59,19 +59,28 @@ class Variants:
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self.frozen: dict[object, Frozen] = {}
+        self.frozen: dict[Key, Frozen] = {}
+        self.exports: list[tuple[Key, Frozen]] = []  # Each with the signature of its example.
         self._trace: Trace = {}
         self.guards = Guards(self.model, self._trace)
         self._pool = Pool()
 
     def must_ignore_layout(self) -> bool:
         """Whether a clock chose it, and results must now repeat from run to run."""
-        return self.is_layout_timed and self.layout != _UNTIMED_LAYOUT and _must_repeat()
+        return self.is_layout_timed and self.layout != UNTIMED_LAYOUT and _must_repeat()
+
+    def fitting(self, key: Key, leaves: Sequence[Any]) -> Frozen | None:
+        """The first function that holds for these inputs, if the model's state is unchanged."""
+        for example, frozen in self.exports:
+            if example[0] == key[0] and (example == key or frozen.domain.holds_for(leaves)):
+                return frozen
+        return None
 
     @untraced
-    def add(self, key: object, call: Call, autocast: Autocast) -> Frozen:
-        """Freezes the model for this call. If its state has changed, all others are dropped."""
-        inputs = [each for each in tree_leaves(call) if isinstance(each, torch.Tensor)]
+    def add(self, key: Key, call: Call) -> Frozen:
+        """Finds or makes the function for this call. If the state has changed, all others go."""
+        leaves = tree_leaves(call)
+        inputs = [each for each in leaves if isinstance(each, torch.Tensor)]
         _check_freezable(inputs)
         devices = {each.device for each in (*self.model.parameters(), *inputs)}
         if any(map(torch_internals.is_capturing, devices)):
@@ -79,21 +88,32 @@ class Variants:
                 "an optimized model cannot meet new input sizes or changed weights while a CUDA "
                 "graph is being captured: make the same call once before the capture"
             )
-        with _exporting, _undisturbed(devices, autocast):
-            if not self.guards.is_unchanged():
+        with _exporting:
+            if not self.guards.is_unchanged(with_layers=self.is_exposed):
                 self._count_change()
                 self._start_afresh()
-            if key not in self.frozen:
-                check_modules(self.model)
-                is_untimed = self.must_ignore_layout() if self.layout else _must_repeat()
-                layout = _UNTIMED_LAYOUT if is_untimed else self.layout
-                with tracked_afterwards(self.model):
-                    frozen = freeze(self.model, call, layout, self._pool, self._trace)
-                self.guards = Guards(self.model, self._trace)
-                self.frozen[key] = frozen
-                if self.layout is None:
-                    self.layout, self.is_layout_timed = frozen.layout, not is_untimed
-            return self.frozen[key]
+            if (frozen := self.fitting(key, leaves)) is None:
+                with _undisturbed(devices, key[0][1]):
+                    frozen = self._export(key, call)
+            if len(self.frozen) >= _MOST_SIGNATURES:
+                self.frozen.clear()
+            self.frozen[key] = frozen
+            return frozen
+
+    def _export(self, key: Key, call: Call) -> Frozen:
+        check_modules(self.model)
+        is_untimed = self.must_ignore_layout() if self.layout else _must_repeat()
+        layout = UNTIMED_LAYOUT if is_untimed else self.layout
+        # What has failed for such a call would fail again, and take as long.
+        earlier = [frozen.freedom for example, frozen in self.exports if example[0] == key[0]]
+        most = earlier[-1] if earlier else "floats"
+        with tracked_afterwards(self.model):
+            frozen = freeze(self.model, call, layout, self._pool, self._trace, most)
+        self.guards = Guards(self.model, self._trace)
+        self.exports.append((key, frozen))
+        if self.layout is None:
+            self.layout, self.is_layout_timed = frozen.layout, not is_untimed
+        return frozen
 
     def _count_change(self) -> None:
         self._changes += 1
@@ -105,7 +125,7 @@ class Variants:
             notices.warn_once(f"exported again {type(self.model).__name__}", message)
 
     def __getstate__(self) -> dict[str, Any]:
-        unsaved = ("frozen", "guards", "_trace", "_pool")
+        unsaved = ("frozen", "exports", "guards", "_trace", "_pool")
         return {name: value for name, value in vars(self).items() if name not in unsaved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -131,7 +151,7 @@ def check_modules(model: torch.nn.Module) -> None:
 
 
 def _must_repeat() -> bool:
-    """No layout is stored, so not even an explicit deterministic=True lets a clock choose it."""
+    """Not even deterministic=True lets a clock choose: an exported store holds no layouts."""
     return state.determinism(settings_in_force()) != "no"
 
 

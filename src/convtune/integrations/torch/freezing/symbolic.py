@@ -1,0 +1,71 @@
+"""What torch.export needs to trace a model with sizes and numbers that may vary."""
+
+import contextlib
+import io
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.export import Dim
+
+from convtune.core import torch_internals
+from convtune.integrations.torch.freezing.domain import is_plain_float
+from convtune.integrations.torch.freezing.flat import FlatModel
+from convtune.integrations.torch.freezing.guards import Trace
+
+# What may vary, from the most to the least. "ints" are sizes and int arguments.
+Freedom = Literal["floats", "ints", "nothing"]
+
+_STANDS_FOR = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_LOGGERS = ("torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording")
+
+
+class Exportable(torch.nn.Module):
+    """Takes the free floats as tensors, since export would make constants of them."""
+
+    def __init__(self, flat: FlatModel, leaves: Sequence[Any], freedom: Freedom) -> None:
+        super().__init__()
+        self.flat = flat
+        are_free = freedom == "floats"
+        self.floats = [at for at, leaf in enumerate(leaves) if are_free and is_plain_float(leaf)]
+        self.inputs = tuple(
+            torch.tensor(leaf, dtype=torch.float64, device="cpu") if at in self.floats else leaf
+            for at, leaf in enumerate(leaves)
+        )
+        self.free_axes = None if freedom == "nothing" else (tuple(map(_free_axes, leaves)),)
+
+    def forward(self, *leaves: Any) -> tuple[Any, ...]:
+        given = (leaf.item() if at in self.floats else leaf for at, leaf in enumerate(leaves))
+        return self.flat.forward(*given)
+
+
+def _free_axes(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return {axis: Dim.AUTO for axis, size in enumerate(leaf.shape) if size > 1}
+    return Dim.AUTO if type(leaf) is int else None
+
+
+@contextlib.contextmanager
+def symbolic_tracing(trace: Trace) -> Iterator[None]:
+    """Quiet, since a static export follows if this one fails."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch_internals.quick_and_guarded_symbols())
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        for logger in map(logging.getLogger, _LOGGERS):
+            logger.addFilter(_drop)
+            stack.callback(logger.removeFilter, _drop)
+        for code, variables in trace.items():
+            if "isinstance" in code.co_names and "isinstance" not in variables:
+                variables["isinstance"] = _isinstance
+                stack.callback(variables.pop, "isinstance")
+        yield
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    """For the model's code, which must take the same branch for a symbol as for its number."""
+    return isinstance(_STANDS_FOR.get(type(value), value), kinds)
+
+
+def _drop(record: logging.LogRecord) -> bool:
+    return False
