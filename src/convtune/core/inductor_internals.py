@@ -1,12 +1,9 @@
 """The private names of torch.compile. They are apart, as they are slow to import."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch._dynamo.guards
-import torch._dynamo.source
-import torch._dynamo.symbolic_convert
 import torch._inductor.compile_fx
 import torch._inductor.config
 import torch._inductor.custom_graph_pass
@@ -34,12 +31,3 @@ def compile(model: GraphModule, inputs: Sequence[Any], config: dict[str, Any]) -
 def require_strides(node: Node) -> None:
     """Or Inductor would take itself to be free to choose those of the operator's arguments."""
     node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
-
-
-def recompile_on_change(module: str, name: str) -> None:
-    """For the frame that is being compiled, and a global of the module."""
-    tracer = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
-    if tracer is not None:
-        source = torch._dynamo.source.AttrSource(tracer.import_source(module), name)
-        guard: Callable[..., Any] = torch._dynamo.guards.GuardBuilder.CONSTANT_MATCH
-        torch._dynamo.guards.install_guard(source.make_guard(guard))

@@ -7,28 +7,19 @@ from typing import Any
 
 from convtune.core import torch_internals
 
-is_enabled = False  # Compiled code is guarded by it.
-
-
-def follow(enabled: bool) -> None:
-    global is_enabled
-    is_enabled = enabled
-    if enabled:
-        _install()
-
 
 @functools.cache
-def _install() -> None:
-    torch_internals.wrap_inductor_backend(_compile)
+def install(is_enabled: Callable[[], bool]) -> None:
+    """For good: code that was compiled with convtune off must not serve once it is on again."""
 
+    def compile(original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
+        was_enabled = is_enabled()
+        torch_internals.guard_compiled_code(lambda: is_enabled() == was_enabled, "convtune.enable")
+        if was_enabled:
+            from convtune.integrations.torch.graph import inductor  # It takes seconds to import.
 
-def _compile(original: Callable[..., Any], backend: Any, *args: Any, **kwargs: Any) -> Any:
-    # Not before, as they take seconds to import.
-    from convtune.core import inductor_internals
-    from convtune.integrations.torch.graph import inductor
+            backend = copy.copy(backend)
+            backend.config = inductor.with_pass(backend.config, always=False)
+        return original(backend, *args, **kwargs)
 
-    inductor_internals.recompile_on_change(__name__, "is_enabled")
-    if is_enabled:
-        backend = copy.copy(backend)
-        backend.config = inductor.with_pass(backend.config, always=False)
-    return original(backend, *args, **kwargs)
+    torch_internals.wrap_inductor_backend(compile)

@@ -98,7 +98,8 @@ def _switch_to(settings: Settings | None, new_scope: object = None) -> None:
             if launcher or not active:
                 _remove_python(*_in_python)
         state.set_enabled(settings)
-        compiling.follow(active)
+        if active:
+            compiling.install(is_enabled)
         _cpu_calls = _CpuCalls()
         if launcher:
             _install_native(launcher)

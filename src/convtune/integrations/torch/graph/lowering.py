@@ -10,6 +10,7 @@ from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.builder import like
 from convtune.integrations.torch.graph.layer import Layer, layers_of, operands_of
+from convtune.integrations.torch.graph.regions import fuse_regions
 from convtune.integrations.torch.graph.simplify import arranged
 
 # Each function skips some of its operator's host time.
@@ -23,9 +24,10 @@ SHORTCUTS = {
 
 
 def lower(graph: Graph, layout: Layout) -> Graph:
-    """A lowered copy."""
+    """A lowered copy that runs without a compiler."""
     lowered = copy_of(graph)
     lower_in_place(lowered, dict.fromkeys(layers_of(lowered), layout))
+    fuse_regions(lowered)
     return lowered
 
 

@@ -32,7 +32,7 @@ class _Group:
     is_open: bool = True  # Until something else uses one of its values.
 
 
-def fuse_regions(graph: Graph) -> Graph:
+def fuse_regions(graph: Graph) -> None:
     _reorder(graph)
     groups: dict[Node, _Group] = {}
     for node in graph.nodes:
@@ -49,7 +49,6 @@ def fuse_regions(graph: Graph) -> Graph:
         if len(members) > 1 or group.axis is not None or _is_join(members[0]):
             _replace(members, group.axis, shared)
     nodes.prune(graph)
-    return graph
 
 
 def _reorder(graph: Graph) -> None:
