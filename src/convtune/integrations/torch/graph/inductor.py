@@ -137,6 +137,6 @@ def _spell_out_copy(node: Node) -> Node:
     if not all(nodes.same(size, 1) or nodes.same(own, step) for size, own, step in wanted):
         source = build(aten.permute.default, source, order)
         source = build(aten.clone.default, source, memory_format=torch.contiguous_format)
-        source = build(aten.permute.default, source, sorted(range(len(order)), key=order.index))
+        source = build(aten.permute.default, source, list(map(order.index, range(len(order)))))
     nodes.replace(node, source)
     return source

@@ -1,0 +1,121 @@
+"""The graph pass fuses what lies between the layers, whichever way it is entered."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graph_support import (
+    Block,
+    assert_right,
+    group_norm_by_hand,
+    layer_norm_by_hand,
+    operations,
+    padded,
+    pretend_kernels,
+    snake,
+    with_cache,
+    with_skip,
+    without_code_generation,
+)
+
+import convtune
+
+FUSED, WITH_STATISTICS = "fused_conv_inference", "fused_conv_statistics"
+SIZES = {1: (40,), 2: (12, 14), 3: (3, 5, 6)}
+
+pytestmark = [
+    pytest.mark.usefixtures("exact_float32"),
+    pytest.mark.filterwarnings("error::convtune.ConvtuneWarning"),
+]
+
+
+@pytest.fixture(autouse=True)
+def kernels(store, request, monkeypatch):
+    monkeypatch.setenv("CONVTUNE_MODE", "cached")
+    torch.compiler.reset()
+    return None if request.node.get_closest_marker("gpu") else pretend_kernels(monkeypatch)
+
+
+def image(rank=2, batch=2, more=0, **options):
+    return torch.randn(batch, 16, *(size + more for size in SIZES[rank]), **options)
+
+
+def upsampled(**options):
+    return lambda m, x: m.a(F.interpolate(x, **options))
+
+
+# The function, its rank, and all that `optimize` leaves of it but views.
+BLOCKS = {
+    "group norm": (
+        lambda m, x: m.b(F.silu(m.norm(m.a(x)))) + x,
+        2,
+        {WITH_STATISTICS: 1, "region": 2, FUSED: 1},
+    ),
+    "time embedding": (
+        lambda m, x: m.b(F.silu(m.norm(m.a(x) + x[:, :, :1, :1]) * (1 + x[:, :, 1:2, :1]))),
+        2,
+        {WITH_STATISTICS: 1, "add": 2, "region": 2, FUSED: 1},
+    ),
+    "instance norm": (
+        lambda m, x: m.b(F.leaky_relu(F.instance_norm(m.a(x)), 0.1)),
+        3,
+        {WITH_STATISTICS: 1, "region": 2, FUSED: 1},
+    ),
+    "group norm by hand": (
+        lambda m, x: m.b(F.gelu(group_norm_by_hand(m.a(x)))),
+        1,
+        {WITH_STATISTICS: 1, "region": 2, FUSED: 1},
+    ),
+    "skip": (with_skip, 2, {WITH_STATISTICS: 2, "region": 5, FUSED: 1}),
+    "layer norm": (
+        lambda m, x: m.b(F.layer_norm(m.a(x).movedim(1, -1), [16], m.k.flatten()).movedim(-1, 1)),
+        2,
+        {FUSED: 2, "region": 1},
+    ),
+    "layer norm by hand": (
+        lambda m, x: m.b(F.gelu(layer_norm_by_hand(m.a(x)), approximate="tanh")),
+        1,
+        {FUSED: 2, "region": 1},
+    ),
+    "snake": (lambda m, x: x + m.b(snake(m.a(x), m.k)), 1, {FUSED: 2, "region": 1}),
+    "causal cache": (with_cache, 3, {FUSED: 2, "region": 2}),
+    "reflection": (padded("reflect"), 2, {FUSED: 2, "flip": 1, "region": 1}),
+    "replication": (padded("replicate"), 2, {FUSED: 2, "flip": 1, "region": 1}),
+    "circular padding": (padded("circular"), 2, {FUSED: 2, "flip": 1, "region": 1}),
+    "upsampling": (upsampled(scale_factor=2.0), 2, {"convolve": 1}),
+    "upsampling to a size": (
+        lambda m, x: m.a(F.interpolate(x, [2 * n for n in x.shape[2:]], mode="nearest-exact")),
+        2,
+        {"convolve": 1},
+    ),
+    "trimmed": (lambda m, x: m.a(m.up(x)[..., 1:-2]), 1, {"convolve": 1, FUSED: 1}),
+}
+VIEWS = {"reshape", "slice", "permute", "movedim"}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_optimize_leaves_one_pass_between_two_layers(name, device):
+    function, rank, wanted = BLOCKS[name]
+    options = {"device": device, "dtype": torch.bfloat16}
+    model, x = Block(function, rank).to(**options), image(rank, **options)
+
+    optimized = convtune.optimize(model, x, layout="channels_last")
+
+    assert_right(optimized, model, x)
+    assert_right(optimized, model, image(rank, 3, more=3, **options))
+    assert {k: n for k, n in operations(optimized.code).items() if k not in VIEWS} == wanted
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", BLOCKS)
+def test_inductors_spelling_is_recognised(name, dynamic):
+    function, rank, wanted = BLOCKS[name]
+    model, graphs = Block(function, rank).bfloat16(), []
+    compiled = torch.compile(model, backend=without_code_generation(graphs), dynamic=dynamic)
+
+    assert_right(compiled, model, image(rank).bfloat16())
+    if dynamic:
+        assert_right(compiled, model, image(rank, 3, more=3).bfloat16())
+
+    (found,) = map(operations, graphs)
+    layers = (FUSED, WITH_STATISTICS, "convolve", "convolution", "statistics")
+    assert [found[each] for each in layers] == [wanted.get(each, 0) for each in layers]
