@@ -154,6 +154,8 @@ def test_fake_results_keep_sizes_symbolic():
 def test_a_cuda_graph_holds_them_after_one_call():
     x = in_layout(torch.randn(2, 128, 64, 64, device="cuda").bfloat16(), "channels_last")
     name, arguments, wanted = calls("cuda", torch.bfloat16)[0]
+    if torch.cuda.get_device_capability() == (9, 0):  # Spares a whole search.
+        arguments = (*arguments[:-2], "warpgroup_gemm", False)
 
     def run():
         return operators.call_statistics(x), getattr(operators, f"call_{name}")(*arguments)

@@ -18,7 +18,7 @@ from convtune.core.fusion import ACTIVATIONS, FACTORS, Epilogue, Prologue
 from convtune.core.hardware import Hardware
 from convtune.core.layouts import MAX_ALIGNMENT
 from convtune.core.problem import Problem
-from convtune.launch.program import Slot
+from convtune.launch.program import Offset, Slot
 
 FIELDS: Fields = {
     "bias": Slot.BIAS,
@@ -34,8 +34,10 @@ _BLOCKS_A_PROCESSOR = 2  # With fewer, a thread takes a single chunk.
 _WIDE_BLOCK = 256
 _AT_ONCE = 8  # Loads that a thread has in flight.
 _MOST_LANES = 16
-_WAVES = 4  # Blocks for each multiprocessor.
-_MOMENTS_BYTES = 12
+_MERGED_AT_ONCE = 4
+_RESIDENT = 3  # Blocks on each multiprocessor. There is one wave of them.
+_MOMENTS_BYTES = 12  # In shared memory.
+PART_BYTES = 16
 
 
 def _activation(part: Prologue | Epilogue) -> dict[str, object]:
@@ -134,46 +136,94 @@ def statistics_width(problem: Problem) -> int:
     return math.gcd(MAX_ALIGNMENT // problem.dtype.itemsize, result[1] if plane == 1 else plane)
 
 
+def statistics_sets(problem: Problem) -> int:
+    """How many means each channel has."""
+    return problem.input[0] if problem.reductions.statistics == "sample" else 1
+
+
 def statistics_schedule(problem: Problem, hardware: Hardware, workspace_bytes: int) -> Schedule:
     """It splits a channel among fewer blocks if their parts would not fit in so much workspace."""
-    result = problem.shapes[2]
-    sets, channels = result[0] if problem.reductions.statistics == "sample" else 1, result[1]
+    result, width = problem.shapes[2], statistics_width(problem)
+    sets, channels = statistics_sets(problem), result[1]
     plane = 1 if problem.channels_innermost else math.prod(result[2:])
-    width = statistics_width(problem)
     columns = channels // width if plane == 1 else channels
     items = math.prod(result) // (sets * columns * width)
-
-    def launch(columns: int, items: int, splits: int, merges: bool) -> Launch:
-        is_last = plane == 1 and not merges
+    if plane == 1:
+        lanes = ceil_div(columns, ceil_div(columns, _MOST_LANES))
+        lanes += lanes % 2 * (lanes < columns)  # So that slabs share no 32-byte sector.
+        walkers = _WIDE_BLOCK // lanes
+    else:
         walkers = min(round_up(ceil_div(items, _AT_ONCE), 32), _WIDE_BLOCK)
-        lanes = min(columns, _MOST_LANES if is_last else _WIDE_BLOCK // walkers)
-        walkers, slabs = _WIDE_BLOCK // lanes if is_last else walkers, ceil_div(columns, lanes)
-        filling = _WAVES * hardware.processors // (sets * slabs)
-        splits = max(min(splits, filling, items // (_AT_ONCE * walkers)), 1)
-        compiled = {"THREADS": _WIDE_BLOCK, "AT_ONCE": _AT_ONCE, "MERGES": merges}
-        compiled |= {"COUNT": 1 if merges else width, "CHANNELS_LAST": is_last}
-        arguments = {
-            "source": Slot.OUT,
-            "parts": Slot.WORKSPACE,
-            "mean": operand_slot("mean"),
-            "variance": operand_slot("variance"),
-            "lanes": divisor(lanes),
-            "walkers": divisor(walkers),
-            "slabs": divisor(slabs),
-            "splits": divisor(splits),
-            "items_a_plane": divisor(max(plane // width, 1)),
-            "columns": columns,
-            "items": items,
-        }
-        shared_bytes = _MOMENTS_BYTES * _WIDE_BLOCK * (width if is_last else 1)
-        grid = sets * splits * slabs, lanes * walkers, shared_bytes
-        return Launch("statistics.cu", problem.dtype, compiled, *grid, arguments)
-
-    bytes_a_split = _MOMENTS_BYTES * sets * channels
-    first = launch(columns, items, workspace_bytes // bytes_a_split, merges=False)
-    if (splits := first.arguments["splits"]["value"]) == 1:
+        lanes = min(columns, _WIDE_BLOCK // walkers)
+    bytes_a_split = PART_BYTES * sets * channels
+    filling = _RESIDENT * hardware.processors // (sets * ceil_div(columns, lanes))
+    splits = max(min(workspace_bytes // bytes_a_split, filling, items // (_AT_ONCE * walkers)), 1)
+    compiled = {"AT_ONCE": _AT_ONCE, "MERGES": False, "COUNT": width, "CHANNELS_LAST": plane == 1}
+    first = _statistics_launch(
+        problem,
+        compiled,
+        (columns, items),
+        (lanes, walkers, splits),
+        {"items_a_plane": divisor(max(plane // width, 1))},
+    )
+    if splits == 1:
         return Schedule([first])
-    return Schedule([first, launch(channels, splits, 1, merges=True)], splits * bytes_a_split)
+    return Schedule([first, merging_launch(problem, splits, splits)], splits * bytes_a_split)
+
+
+def merging_launch(
+    problem: Problem,
+    parts: int,
+    parts_a_tile: int,
+    set_points: int = 1,
+    tile_points: int = 1,
+    workspace_offset: int = 0,
+) -> Launch:
+    """Each channel of each set has room for `parts`, which its tiles fill as far as they reach."""
+    channels = problem.shapes[2][1]
+    walkers = min(ceil_div(parts, _MERGED_AT_ONCE), _WIDE_BLOCK)
+    compiled = {"AT_ONCE": _MERGED_AT_ONCE, "MERGES": True, "COUNT": 1, "CHANNELS_LAST": False}
+    changed = {
+        "parts": Offset(Slot.WORKSPACE, workspace_offset),
+        "tile_points": divisor(tile_points),
+        "set_points": set_points,
+        "parts_a_tile": parts_a_tile,
+    }
+    threads = (min(channels, _WIDE_BLOCK // walkers), walkers, 1)
+    return _statistics_launch(problem, compiled, (channels, parts), threads, changed)
+
+
+def _statistics_launch(
+    problem: Problem,
+    compiled: Constants,
+    work: tuple[int, int],
+    threads: tuple[int, int, int],
+    changed: Fields,
+) -> Launch:
+    (columns, items), (lanes, walkers, splits) = work, threads
+    slabs = ceil_div(columns, lanes)
+    arguments = {
+        "source": Slot.OUT,
+        "parts": Slot.WORKSPACE,
+        "mean": operand_slot("mean"),
+        "variance": operand_slot("variance"),
+        "lanes": divisor(lanes),
+        "walkers": divisor(walkers),
+        "slabs": divisor(slabs),
+        "splits": divisor(splits),
+        "items_a_plane": divisor(1),
+        "columns": columns,
+        "items": items,
+        "tile_points": divisor(1),
+        "set_points": 1,
+        "parts_a_tile": 1,
+        **changed,
+    }
+    compiled = {"THREADS": _WIDE_BLOCK, "MIN_BLOCKS": _RESIDENT, **compiled}
+    channels_a_thread = compiled["COUNT"] if compiled["CHANNELS_LAST"] else 1
+    blocks = statistics_sets(problem) * splits * slabs
+    grid = blocks, lanes * walkers, _MOMENTS_BYTES * _WIDE_BLOCK * channels_a_thread
+    return Launch("statistics.cu", problem.dtype, compiled, *grid, arguments, starts_early=True)
 
 
 def passes_seconds(problem: Problem, hardware: Hardware) -> float:

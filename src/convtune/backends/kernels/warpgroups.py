@@ -18,7 +18,7 @@ from convtune.backends.forms.copying import BUFFER_ALIGNMENT, VECTOR_DTYPE, Copy
 from convtune.backends.forms.views import View, along, plain_axes
 from convtune.backends.kernels import fusion, hopper
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS, KernelAlgorithm, not_for_tensor_cores
-from convtune.backends.kernels.config import CLOCK, Footprint, KernelConfig
+from convtune.backends.kernels.config import CLOCK, MOST_PART_BYTES, Footprint, KernelConfig
 from convtune.backends.kernels.geometry import Geometry, even_tile
 from convtune.backends.kernels.hopper import Steps
 from convtune.backends.kernels.launches import (
@@ -31,6 +31,7 @@ from convtune.backends.kernels.launches import (
 )
 from convtune.core.arithmetic import ceil_div, round_up
 from convtune.core.decision import Config
+from convtune.core.fusion import BASIC_EPILOGUE, PLAIN, Fusion
 from convtune.core.hardware import Hardware
 from convtune.core.layouts import MAX_ALIGNMENT, VECTOR
 from convtune.core.problem import Problem
@@ -40,6 +41,11 @@ from convtune.launch.tensor_maps import TensorMap
 _MOST_SHIFTS = 11
 _COPY_LATENCY = 450  # Cycles.
 _SPARE_REGISTERS = 38  # Beside the sums.
+_READ_LATENCY = 600  # Cycles, from a busy L2 cache.
+_READER_REGISTERS = 56  # Beside the loads in flight.
+_HANDOVER_BYTES = 16
+_SHORT_READ_SECONDS = 10e-6
+_OFFERED_FOR_A_SHORT_READ = 3
 _LEFT_SIDES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (4, 1))  # Warpgroups and repeats.
 
 
@@ -179,6 +185,11 @@ class _Convolution(KernelConfig):
         self.stage_bytes = self.point_bytes + config["shifts"] * self.filter_bytes
 
     @property
+    def readers(self) -> int:
+        """Warps that take the result's statistics."""
+        return 0
+
+    @property
     def pairs_touch(self) -> bool:
         """Whether a thread's neighbouring sums are neighbours in the result too."""
         channels_touch = self.geometry.channels_last or self.steps.packed > 1
@@ -227,13 +238,16 @@ class _Convolution(KernelConfig):
     @functools.cached_property
     def stages(self) -> int:
         room = (self.hardware.shared_memory + 1024) // self.config["resident"] - 1024
+        room -= _HANDOVER_BYTES * bool(self.readers)
         return min((room - self.epilogue_bytes) // (self.stage_bytes + 16), hopper.MOST_STAGES)
 
     @functools.cached_property
     def footprint(self) -> Footprint:
         registers = self.config["repeats"] * self.config["width"] // 2 + _SPARE_REGISTERS
         shared_bytes = self.stages * (self.stage_bytes + 16) + self.epilogue_bytes
-        return Footprint(128 * self.config["warpgroups"] + 32, registers, shared_bytes)
+        shared_bytes += _HANDOVER_BYTES * bool(self.readers)
+        threads = 128 * self.config["warpgroups"] + 32 * (1 + self.readers)
+        return Footprint(threads, registers, shared_bytes)
 
     def is_feasible(self) -> bool:
         resident = self.config["resident"]
@@ -286,6 +300,8 @@ class _Convolution(KernelConfig):
         return {name.upper(): config[name] for name in names} | {
             "MIN_BLOCKS": config["resident"],
             "POINTS_LEFT": bool(config["points_left"]),
+            "READERS": self.readers,
+            "READ_AT_ONCE": 1,
             "RANK": self.problem.rank,
             "STAGES": self.stages,
             "POINT_BYTES": self.point_bytes,
@@ -351,17 +367,116 @@ class _Convolution(KernelConfig):
         return Schedule([*self.operands.launches(), self.launch()], self.operands.workspace_bytes)
 
 
+class _WithStatistics(_Convolution):
+    """Further warps read each tile back: cuda/readers.cuh."""
+
+    @functools.cached_property
+    def readers(self) -> int:
+        """A multiprocessor hands out registers to four warps at a time, so up to three are free."""
+        resident = self.config["resident"]
+        return max(-resident * (4 * self.config["warpgroups"] + 1) % 4 // resident, 1)
+
+    @functools.cached_property
+    def walkers(self) -> int:
+        """Threads that share a vector of channels."""
+        return 32 * self.readers // (self.filters // self.vector)
+
+    @property
+    def registers(self) -> int:
+        return hopper.most_registers(self.config["resident"] * self.footprint.threads)
+
+    @functools.cached_property
+    def read_at_once(self) -> int:
+        most = min((self.registers - _READER_REGISTERS) // 5, 12)
+        return even_tile(ceil_div(self.points, self.walkers), most, 1)
+
+    @property
+    def set_points(self) -> int:
+        return self.steps.points // fusion.statistics_sets(self.problem)
+
+    @functools.cached_property
+    def parts(self) -> int:
+        """Of one channel of one set, at most."""
+        overlapped = ceil_div(self.set_points - 1, self.points) + 1
+        return min(overlapped, self.blocks // self.slabs) * self.walkers
+
+    @property
+    def part_bytes(self) -> int:
+        means = fusion.statistics_sets(self.problem) * self.geometry.result.size.channel
+        return fusion.PART_BYTES * means * self.parts
+
+    @property
+    def blocks(self) -> int:
+        """A multiple of the slabs, so that each block keeps to one."""
+        return max(super().blocks // self.slabs, 1) * self.slabs
+
+    def is_feasible(self) -> bool:
+        return (
+            super().is_feasible()
+            and self.walkers > 0
+            and self.registers >= _READER_REGISTERS + 16
+            and self.part_bytes <= MOST_PART_BYTES
+        )
+
+    def estimate(self) -> float:
+        """The readers may set the pace, and they read the last phase alone. Not fitted."""
+        rounds = ceil_div(self.points, self.walkers * self.read_at_once)
+        a_round = _READ_LATENCY + 1.5 * self.read_at_once * (4 * self.vector + 20)
+        a_phase = (rounds + self.points / self.set_points) * a_round / CLOCK
+        turns = ceil_div(self.tiles, self.blocks)
+        uneven = turns / ceil_div(self.tiles, super().blocks)
+        running = max(super().estimate() * uneven, turns * len(self.steps.by_phase) * a_phase)
+        merging = self.hardware.launch_seconds + 2 * self.part_bytes / self.hardware.bandwidth
+        return running + a_phase + merging
+
+    def constants(self) -> Constants:
+        return {**super().constants(), "READ_AT_ONCE": self.read_at_once}
+
+    def arguments(self) -> Fields:
+        parts = {
+            "data": Offset(Slot.WORKSPACE, self.operands.workspace_bytes),
+            "set_points": divisor(self.set_points),
+            "points": self.steps.points,
+            "a_channel": self.parts,
+        }
+        return {"parts": parts, **super().arguments()}
+
+    def schedule(self) -> Schedule:
+        own, tiling = super().schedule(), (self.walkers, self.set_points, self.points)
+        merging = fusion.merging_launch(self.problem, self.parts, *tiling, own.workspace_bytes)
+        return Schedule([*own.launches, merging], own.workspace_bytes + self.part_bytes)
+
+
 class WarpgroupGemm(KernelAlgorithm):
     name = "warpgroup_gemm"
     takes_vectors = True
     optimism = 0.8
     convolution = _Convolution
 
+    def supports(self, fusion: Fusion) -> bool:
+        return fusion.features <= BASIC_EPILOGUE | {"reductions.statistics"}
+
+    def _config_class(self, problem: Problem) -> type[KernelConfig]:
+        return _Convolution if problem.reductions == PLAIN.reductions else _WithStatistics
+
+    def offer(
+        self, problem: Problem, hardware: Hardware, limits: Limits
+    ) -> list[Config] | Declined:
+        """Few if the statistics' own pass is short: the split plan then searches the rest."""
+        offered = super().offer(problem, hardware, limits)
+        if isinstance(offered, Declined) or problem.reductions == PLAIN.reductions:
+            return offered
+        reading = math.prod(problem.shapes[2]) * problem.dtype.itemsize / hardware.bandwidth
+        is_short = reading < _SHORT_READ_SECONDS and limits.effort != "thorough"
+        return offered[:_OFFERED_FOR_A_SHORT_READ] if is_short else offered
+
     def objection(self, problem: Problem) -> Declined | None:
         if problem.direction == "backward_filter":
             return Declined("needs the direction forward or backward_input")
         if problem.groups != 1:
             return Declined(f"needs one group, got groups={problem.groups}")
+        if problem.reductions != PLAIN.reductions and not Geometry.of(problem).channels_last:
+            return Declined(f"takes statistics only in channels_last, got {problem.layout}")
         steps = _steps(problem, 1)
         return not_for_tensor_cores(problem) or steps.objection() or _operands(problem).objection()
 

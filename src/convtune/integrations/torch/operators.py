@@ -8,7 +8,7 @@ convtune::convolve_statistics and convtune::fused_conv_statistics also return wh
 convtune::statistics would for their result: see statistics.py. These three have no derivative.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -288,10 +288,10 @@ def call_fused_conv_statistics(*arguments: Any) -> WithStatistics:
     return _by_shortcut("fused_conv_statistics", fused_conv_statistics, arguments)
 
 
-def _by_shortcut(name: str, operator: Callable[..., _T], arguments: tuple[Any, ...]) -> _T:
+def _by_shortcut(name: str, operator: Any, arguments: tuple[Any, ...]) -> _T:  # type: ignore[type-var]
     shortcut = None if torch.compiler.is_dynamo_compiling() else native.shortcuts.get(name)
     out: Any = shortcut(arguments) if shortcut else None
-    return operator(*arguments) if out is None else out
+    return operator(*arguments) if out is None else out  # type: ignore[no-any-return]
 
 
 def run_fused(call: FusedCall) -> torch.Tensor:

@@ -14,6 +14,7 @@
 // Bound: the tensor cores for large tiles, and the L2 cache's bandwidth for small ones.
 
 #include "patches.cuh"
+#include "readers.cuh"
 #include "ring.cuh"
 
 struct Walk {
@@ -21,7 +22,7 @@ struct Walk {
   int stride, start;
 };
 
-struct Arguments {
+struct Arguments : PartsArgument<(READERS > 0)> {
   Result result;
   Epilogue epilogue;
   Walk walks[RANK];
@@ -43,6 +44,7 @@ struct Shared {
   char patches[4 * WARPGROUPS][KEEPS_PATCHES ? REPEATS * PATCHES_ACROSS : 1][PATCH_BYTES];
   WarpTerms terms[4 * WARPGROUPS];
   Barrier filled[STAGES], emptied[STAGES];
+  Handover handover;  // It has memory only if there are readers.
 };
 
 INLINE void fill_stages(Shared& shared, const Arguments& args, const TensorMap& source,
@@ -147,6 +149,7 @@ struct Share {
 
 INLINE void compute_tiles(Shared& shared, const Arguments& args, int warp) {
   Ring ring;
+  int parity = 0;
 #pragma unroll 1
   for (int tile = blockIdx.x; tile < args.tiles; tile += args.blocks) {
     const Share share(args, tile, warp);
@@ -178,17 +181,30 @@ INLINE void compute_tiles(Shared& shared, const Arguments& args, int warp) {
         patch.store(args.result, phase);
         __syncwarp();
       });
+      if constexpr (READERS > 0) shared.handover.give(parity);
     }
   }
+}
+
+// A template, so that arguments without parts compile too.
+template <class Given>
+INLINE void read_if_wanted(Shared& shared, const Given& args) {
+  if constexpr (READERS > 0) read_tiles<POINTS, FILTERS>(shared.handover, args);
 }
 
 KERNEL(THREADS, MIN_BLOCKS)
 ENTRY(const Arguments args, GRID_CONSTANT TensorMap source, GRID_CONSTANT TensorMap filter) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   const int warp = uniform(threadIdx.x / 32);
+  if (READERS > 0 && threadIdx.x == 0) shared.handover.reset();
   set_up_ring(shared, source, filter);
   take_turn();
 
-  if (warp < 4 * WARPGROUPS) compute_tiles(shared, args, warp);
-  else if (is_elected_lane()) fill_stages(shared, args, source, filter);
+  if (warp < 4 * WARPGROUPS) {
+    compute_tiles(shared, args, warp);
+  } else if (READERS > 0 && warp > 4 * WARPGROUPS) {
+    read_if_wanted(shared, args);
+  } else if (is_elected_lane()) {
+    fill_stages(shared, args, source, filter);
+  }
 }
