@@ -132,12 +132,35 @@ def test_a_new_field_is_declined_until_an_algorithm_lists_it_and_cannot_pass_the
         Case(problem)
 
 
-@pytest.mark.parametrize("fused", [Fusion(NORM), Fusion(reductions=Reductions("sample"))], ids=str)
-def test_only_the_split_plans_support_a_prologue_or_a_reduction(fused):
-    assert [each.name for each in registry.BUILT_IN if each.supports(fused)] == [
-        "pytorch",
-        "unfused",
-    ]
+def test_who_supports_a_prologue_or_a_reduction():
+    def willing(fused):
+        return [each.name for each in registry.BUILT_IN if each.supports(fused)]
+
+    assert willing(Fusion(NORM)) == ["pytorch", "unfused"]
+    assert willing(WHOLE._replace(prologue=Prologue())) == ["pytorch", "warpgroup_gemm", "unfused"]
+
+
+def test_statistics_follow_the_winner_of_the_same_problem_without_them():
+    problem = small(WHOLE._replace(prologue=Prologue()))
+    with favouring("pytorch"):
+        convtune.tune(problem.replace(reductions=Reductions()))
+    before = convtune.stats().trials
+    with favouring("unfused"):
+        decision = convtune.tune(problem)
+
+    assert decision.best.chain == "unfused, then pytorch"
+    assert convtune.stats().trials - before == len(decision.trials)
+
+
+def around(plan_for):
+    """A solver that leaves fused problems to the split plan."""
+
+    def solve(problem, limits):
+        if problem.is_fused:
+            return Solved(Unfused().prepare(problem, {}, limits), PlanSpec("unfused"))
+        return Solved(plan_for(problem, limits), PlanSpec("inner"))
+
+    return solve
 
 
 def test_fused_kernels_decline_a_transposed_convolution():
@@ -173,8 +196,7 @@ def random_fusions(device, direction, count):
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_the_split_plan_runs_every_fusion(direction, device):
-    def solve(problem, limits):
-        return Solved(registry.named("im2col").prepare(problem, {}, limits), PlanSpec("im2col"))
+    solve = around(lambda problem, limits: registry.named("im2col").prepare(problem, {}, limits))
 
     for seed, problem in enumerate(random_fusions(device, direction, 40)):
         assert_passes(problem, Unfused().prepare(problem, {}, Limits(solve=solve)).run, seed)
@@ -194,7 +216,8 @@ def test_the_tuner_checks_and_probes_it(direction, device):
     with favouring("unfused", "im2col"):
         best = convtune.tune(small(fused, direction=direction, device=device)).best
 
-    assert (best.chain, best.deviation) == ("unfused, then im2col", None)
+    steps = 1 if direction == "backward_filter" else 2  # The statistics are one by themselves.
+    assert (best.chain, best.deviation) == ("unfused, then " * steps + "im2col", None)
 
 
 def test_the_probes_demand_exact_counts_behind_any_prologue():
@@ -350,7 +373,7 @@ def test_the_passes_surround_either_kind_of_plan(is_program, direction, monkeypa
     inner = ProgramPlan(plain, calls, 512) if is_program else TensorPlan(plain, convolve, 512)
     monkeypatch.setattr(unfused, "hardware_of", lambda _: SMALL_GPU)
     monkeypatch.setattr(unfused.loading, "calls", lambda launch, *_: [emulator.unguarded(launch)])
-    plan = Unfused().prepare(problem, {}, Limits(solve=lambda *_: Solved(inner, PlanSpec("inner"))))
+    plan = Unfused().prepare(problem, {}, Limits(solve=around(lambda *_: inner)))
 
     # A bias that the inner program leaves to PyTorch needs Python.
     assert plan.needs_python == (not is_program or plain.bias)

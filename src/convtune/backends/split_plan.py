@@ -23,12 +23,25 @@ def plain_problem(problem: Problem) -> Problem:
     return problem.replace(**PLAIN._asdict(), dtype=dtype, bias=bias, alignment=alignment)
 
 
+def inner_problem(problem: Problem) -> Problem:
+    """What `unfused` tunes. Reductions come off alone, so that the rest may stay fused."""
+    if problem.reductions != PLAIN.reductions:
+        return problem.replace(reductions=PLAIN.reductions)
+    return plain_problem(problem)
+
+
 def statistics_of(x: torch.Tensor, per_sample: bool) -> tuple[torch.Tensor, torch.Tensor]:
     """In two passes, as a mean of squares cancels when the mean is far above the deviation."""
     axes = [*([] if per_sample else [0]), *range(2, x.dim())]
     estimate = x.mean(axes, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
     variance, rest = torch.var_mean(x - estimate, axes, correction=0)
     return estimate.reshape(rest.shape) + rest, variance
+
+
+def fill_statistics(problem: Problem, operands: Operands) -> None:
+    mean, variance = statistics_of(operands.out, problem.reductions.statistics == "sample")
+    operands.extras["mean"].copy_(mean)
+    operands.extras["variance"].copy_(variance)
 
 
 class SplitPlan(Plan):
@@ -66,10 +79,8 @@ class SplitPlan(Plan):
         """Fills the results. `sums` may be `operands.out`, and is overwritten."""
         if self.problem.has_epilogue:
             operands.out.copy_(self._epilogue(sums, operands))
-        if (extent := self.problem.reductions.statistics) != "none":
-            mean, variance = statistics_of(operands.out, per_sample=extent == "sample")
-            operands.extras["mean"].copy_(mean)
-            operands.extras["variance"].copy_(variance)
+        if self.problem.reductions != PLAIN.reductions:
+            fill_statistics(self.problem, operands)
 
     def _epilogue(self, sums: torch.Tensor, operands: Operands) -> torch.Tensor:
         """Each operation rounds by itself, which int8 relies on."""

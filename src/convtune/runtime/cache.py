@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from convtune.backends import platforms, registry
 from convtune.backends.base import Limits, Plan
-from convtune.backends.split_plan import plain_problem
+from convtune.backends.split_plan import inner_problem, plain_problem
 from convtune.core import notices
 from convtune.core.decision import Decision, PlanSpec, Trial
 from convtune.core.errors import NoAlgorithmWorked
@@ -141,7 +141,7 @@ class DecisionCache:
     def _forget_those_around(self, plain: Problem) -> None:
         for place, (decision, _) in self._memory.decisions.items():
             is_around = decision.problem.is_fused and decision.best.children
-            if is_around and plain_problem(decision.problem) == plain:
+            if is_around and plain in (f(decision.problem) for f in (inner_problem, plain_problem)):
                 self._memory.decisions.drop(place)
 
     def _place(self, key: Key) -> tuple[Path, Path]:
