@@ -39,6 +39,10 @@ def image(rank=2, batch=2, more=0, **options):
     return torch.randn(batch, 16, *(size + more for size in SIZES[rank]), **options)
 
 
+def dtype_for(name, device):
+    return torch.float32 if "upsampling" in name and device == "cpu" else torch.bfloat16
+
+
 def upsampled(**options):
     return lambda m, x: m.a(F.interpolate(x, **options))
 
@@ -77,7 +81,7 @@ BLOCKS = {
         {FUSED: 2, "region": 1},
     ),
     "snake": (lambda m, x: x + m.b(snake(m.a(x), m.k)), 1, {FUSED: 2, "region": 1}),
-    "causal cache": (with_cache, 3, {FUSED: 2, "region": 2}),
+    "causal cache": (with_cache, 3, {FUSED: 2, "region": 3, "add": 1}),
     "reflection": (padded("reflect"), 2, {FUSED: 2, "flip": 1, "region": 1}),
     "replication": (padded("replicate"), 2, {FUSED: 2, "flip": 1, "region": 1}),
     "circular padding": (padded("circular"), 2, {FUSED: 2, "flip": 1, "region": 1}),
@@ -89,32 +93,33 @@ BLOCKS = {
     ),
     "trimmed": (lambda m, x: m.a(m.up(x)[..., 1:-2]), 1, {"convolve": 1, FUSED: 1}),
 }
-VIEWS = {"reshape", "slice", "permute", "movedim"}
+SMALL = {"reshape", "slice", "permute", "movedim", "expand", "clone"}  # Views, and statistics.
 
 
 @pytest.mark.parametrize("name", BLOCKS)
 def test_optimize_leaves_one_pass_between_two_layers(name, device):
     function, rank, wanted = BLOCKS[name]
-    options = {"device": device, "dtype": torch.bfloat16}
+    options = {"device": device, "dtype": dtype_for(name, device)}
     model, x = Block(function, rank).to(**options), image(rank, **options)
 
     optimized = convtune.optimize(model, x, layout="channels_last")
 
     assert_right(optimized, model, x)
     assert_right(optimized, model, image(rank, 3, more=3, **options))
-    assert {k: n for k, n in operations(optimized.code).items() if k not in VIEWS} == wanted
+    assert {k: n for k, n in operations(optimized.code).items() if k not in SMALL} == wanted
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_inductors_spelling_is_recognised(name, dynamic):
     function, rank, wanted = BLOCKS[name]
-    model, graphs = Block(function, rank).bfloat16(), []
+    dtype = dtype_for(name, "cpu")
+    model, graphs = Block(function, rank).to(dtype), []
     compiled = torch.compile(model, backend=without_code_generation(graphs), dynamic=dynamic)
 
-    assert_right(compiled, model, image(rank).bfloat16())
+    assert_right(compiled, model, image(rank, dtype=dtype))
     if dynamic:
-        assert_right(compiled, model, image(rank, 3, more=3).bfloat16())
+        assert_right(compiled, model, image(rank, 3, more=3, dtype=dtype))
 
     (found,) = map(operations, graphs)
     layers = (FUSED, WITH_STATISTICS, "convolve", "convolution", "statistics")

@@ -59,7 +59,8 @@ class Builder:
         return self(prims.convert_element_type.default, value, dtype)
 
     def reshape(self, value: Value, *shape: Any) -> Value:
-        return self(aten.reshape.default, value, list(shape))
+        made = self(aten.reshape.default, value, list(shape))
+        return value if nodes.same(like(made).shape, like(value).shape) else made
 
     def shape(self, node: Node) -> list[Any]:
         sizes = enumerate(like(node).shape)

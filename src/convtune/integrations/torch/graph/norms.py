@@ -84,8 +84,7 @@ def _spread(build: Builder, by_group: Value, groups: int, image: torch.Tensor) -
     """An entry for each channel, shaped to broadcast over the image."""
     channels = int(image.shape[1])
     if groups < channels:
-        if like(by_group).shape[1:] != (groups, 1):
-            by_group = build.reshape(by_group, -1, groups, 1)
+        by_group = build.reshape(by_group, -1, groups, 1)
         each = build(aten.expand.default, by_group, [-1, groups, channels // groups])
         by_group = build(aten.clone.default, each, memory_format=torch.contiguous_format)
     return build.reshape(by_group, -1, channels, *[1] * (image.dim() - 2))
@@ -174,7 +173,7 @@ def _grouping(view: Any, axes: Any, least_rank: int) -> _Grouping | None:
     if kept != long[: len(kept)] or kept == long:
         return None
     count, found = math.prod(fake.shape[axis] for axis in kept), None
-    while _is_image(view) or nodes.calls(view, *nodes.RESHAPES):
+    while nodes.traced(view) is not None:
         is_image = _is_image(view) and like(view).dim() >= least_rank
         if is_image and (groups := _groups_in(count, like(view))):
             found = _Grouping(view, groups)

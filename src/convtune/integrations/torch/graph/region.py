@@ -67,7 +67,8 @@ class Region:
         for node in graph.nodes:
             node.meta = {}
         self.module: Any = GraphModule({}, graph)
-        self.key = str((self.module.code, self._formula, [*self._dtypes.values()], self._sums))
+        kinds = [(fake.dtype, fake.dim()) for fake in fakes.values()]
+        self.key = str((self.module.code, self._formula, kinds, self._sums))
         self._prepared = LRUCache[object, tuple[_Prepared | None]](64)
 
     def __call__(self, *inputs: Any) -> Any:

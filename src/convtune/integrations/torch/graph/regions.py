@@ -4,6 +4,7 @@ A region has operations of one shape, sums along one of its axes, and at its end
 a concatenation or a padding, into whose result it writes directly.
 """
 
+import itertools
 import operator
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,22 +34,28 @@ class _Group:
 
 
 def fuse_regions(graph: Graph) -> None:
+    """No region reaches across a layer, which would keep its operands in memory for longer."""
     _reorder(graph)
+    shared: dict[str, Region] = {}
+    for _, stretch in itertools.groupby(list(graph.nodes), lambda node: "layer" in node.meta):
+        between = list(stretch)
+        for group in _groups(between):
+            members = sorted(group.members, key=between.index)
+            if len(members) > 1 or group.axis is not None or _is_join(members[0]):
+                _replace(members, group.axis, set(between), shared)
+    nodes.prune(graph)
+
+
+def _groups(stretch: list[Node]) -> list[_Group]:
     groups: dict[Node, _Group] = {}
-    for node in graph.nodes:
+    for node in stretch:
         earlier = list(dict.fromkeys(groups[x] for x in node.all_input_nodes if x in groups))
         if (group := _group_for(node, [each for each in earlier if each.is_open])) is not None:
             group.members.append(node)
             groups |= dict.fromkeys(group.members, group)
         for each in earlier:
             each.is_open &= each is group and not _is_join(node)
-    places = {node: index for index, node in enumerate(graph.nodes)}
-    shared: dict[str, Region] = {}
-    for group in dict.fromkeys(groups.values()):
-        members = sorted(group.members, key=places.__getitem__)
-        if len(members) > 1 or group.axis is not None or _is_join(members[0]):
-            _replace(members, group.axis, shared)
-    nodes.prune(graph)
+    return list(dict.fromkeys(groups.values()))
 
 
 def _reorder(graph: Graph) -> None:
@@ -94,7 +101,7 @@ def _is_join(node: Node) -> bool:
 def _group_for(node: Node, candidates: list[_Group]) -> _Group | None:
     """The group that takes the node: a new one, or the open ones of its operands, merged."""
     if _is_join(node):
-        for group in candidates:
+        for group in reversed(candidates):
             own = [each for each in node.all_input_nodes if each in group.members]
             if len(own) == 1 and nodes.same(like(own[0]).shape, group.shape):
                 return group
@@ -133,7 +140,9 @@ def _is_sum_of(shape: Any, group: _Group) -> bool:
     return nodes.same(shape, summed)
 
 
-def _replace(members: list[Node], axis: int | None, shared: dict[str, Region]) -> None:
+def _replace(
+    members: list[Node], axis: int | None, near: set[Node], shared: dict[str, Region]
+) -> None:
     inside, last = set(members), members[-1]
     read = dict.fromkeys(x for each in members for x in each.all_input_nodes if x not in inside)
     inputs = sorted(read, key=lambda node: nodes.traced(node) is None)
@@ -148,7 +157,7 @@ def _replace(members: list[Node], axis: int | None, shared: dict[str, Region]) -
         copies[node].meta["val"] = like(node)
     own.output(tuple(copies[each] for each in outputs))
     others = (user for x in outputs if last in x.users for user in x.users if user not in inside)
-    region = Region(own, axis, shares_part=all(map(_only_copies, others)))
+    region = Region(own, axis, shares_part=all(_only_copies(user, near) for user in others))
     constant = nodes.add_constant(last.graph, shared.setdefault(region.key, region), "region")
     fakes = tuple(map(like, outputs))
     call = nodes.add_call(last.next, run_region, constant, *inputs, like=fakes)
@@ -159,8 +168,8 @@ def _replace(members: list[Node], axis: int | None, shared: dict[str, Region]) -
         last.graph.erase_node(member)
 
 
-def _only_copies(user: Node) -> bool:
-    """Whether it makes no odds to this use that its operand is a part of a larger tensor."""
+def _only_copies(user: Node, near: set[Node]) -> bool:
+    """Whether this use is soon over, and the same if its operand is a part of a larger tensor."""
     if nodes.calls(user, *_SLICES):
-        return all(map(_only_copies, user.users))
-    return nodes.calls(user, aten.clone.default, aten.cat.default, run_region)
+        return all(_only_copies(each, near) for each in user.users)
+    return user in near and nodes.calls(user, aten.clone.default, aten.cat.default)

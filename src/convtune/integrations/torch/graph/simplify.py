@@ -13,6 +13,7 @@ from torch.fx import Graph, Node
 from convtune.core import torch_internals
 from convtune.core.layouts import in_order, order_of, strides_in_order, with_strides
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.builder import Builder
 from convtune.integrations.torch.graph.layer import OWN_CONVOLUTION
 from convtune.integrations.torch.graph.nodes import aten
 
@@ -39,13 +40,28 @@ _NEED_THEIR_STRIDES = (
 
 
 def normalise(graph: Graph) -> None:
-    """Drops export's assertions, and makes every inference batch norm an aten.batch_norm."""
+    """Drops export's assertions, and leaves one spelling for a cast, a stack and a batch norm."""
     for node in list(graph.nodes):
         if nodes.calls(node, torch_internals.ASSERT_METADATA):
             graph.erase_node(node)
         elif nodes.calls(node, operator.getitem) and node.args[1] == 0:
             _respell_batch_norm(node)
+        elif nodes.calls(node, aten.type_as.default, aten.stack.default):
+            _respell_copy(node)
     nodes.prune(graph)
+
+
+def _respell_copy(node: Node) -> None:
+    fakes = list(map(nodes.traced, [node, *node.all_input_nodes]))
+    if any(fake is None or fake.device != fakes[0].device for fake in fakes):
+        return
+    source, other = nodes.arguments_of(node).values()
+    if node.target is aten.stack.default:
+        parts = [Builder(node).add(aten.unsqueeze.default, part, other) for part in source]
+        node.target, node.args, node.kwargs = aten.cat.default, (parts, other), {}
+    elif fakes[0].dtype != fakes[1].dtype:
+        node.target, node.args = torch_internals.TO_COPY, (source,)
+        node.kwargs = {"dtype": fakes[0].dtype}
 
 
 def _respell_batch_norm(result: Node) -> None:
@@ -72,9 +88,11 @@ def drop_copies(graph: Graph) -> None:
 def _source_of_needless_copy(node: Node) -> Node | None:
     if nodes.calls(node, aten.alias.default, aten.detach.default):
         return node.all_input_nodes[0]
-    if nodes.calls(node, *nodes.RESHAPES):
+    if nodes.calls(node, *nodes.RESHAPES, aten.slice.Tensor, aten.type_as.default):
         before, after = nodes.traced(node.args[0]), nodes.traced(node)
-        is_idle = before is not None and after is not None and nodes.same(before.shape, after.shape)
+        if before is None or after is None or not nodes.same(before.shape, after.shape):
+            return None
+        is_idle = (before.dtype, before.device) == (after.dtype, after.device)
         return node.all_input_nodes[0] if is_idle else None
     if nodes.calls(node, aten.mul.Tensor, aten.div.Tensor):
         before = nodes.traced(node.args[0])

@@ -5,6 +5,7 @@ of the small image, which for a 3x3 filter and a factor of 2 needs 4/9 of the pr
 """
 
 import math
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -25,8 +26,8 @@ _NEAREST = (
 )
 _ARITHMETIC = {
     aten.add.Tensor: sympy.Add,
-    aten.mul.Tensor: sympy.Mul,
-    **dict.fromkeys((aten.div.Tensor, aten.true_divide.Tensor), lambda a, b: a / b),
+    **dict.fromkeys((aten.mul.Tensor, operator.mul), sympy.Mul),
+    **dict.fromkeys((aten.div.Tensor, aten.true_divide.Tensor, operator.truediv), operator.truediv),
 }
 _PLACE = sympy.Dummy()
 
@@ -47,6 +48,8 @@ def _can_fold(layer: Layer, operands: Operands, small: Node, factors: list[int])
     if batch * math.prod(sizes) < _FEWEST_PIXELS or {*layer.stride, *layer.dilation} != {1}:
         return False
     if layer.groups > 1:  # Those wait for memory, not for their products.
+        return False
+    if like(small).is_cpu and like(operands.b).itemsize == 2:  # PyTorch would add up in 16 bits.
         return False
     # Unless each phase gets as many taps, kernels fill the filter with zeros, which spread NaN.
     axes = zip(taps, factors, layer.low, layer.high, strict=True)
@@ -158,6 +161,7 @@ def _formula(value: Any) -> Any:
     if nodes.calls(value, *_ARITHMETIC) and len(value.args) == 2 and not value.kwargs:
         return sympy.expand(_ARITHMETIC[value.target](*map(_formula, value.args)))
     is_exact = isinstance(fake, torch.Tensor) and fake.dtype in (torch.float32, torch.float64)
-    if nodes.calls(value, aten.scalar_tensor.default, *nodes.CASTS) and is_exact:
+    is_exact |= isinstance(fake, torch.SymFloat)
+    if nodes.calls(value, aten.scalar_tensor.default, torch.sym_float, *nodes.CASTS) and is_exact:
         return _formula(value.args[0])
     return sympy.nan
