@@ -75,11 +75,11 @@ BY_SIZE = {
     "one image": (lambda y: -y if y.shape[0] == 1 else y, [(1, 8, 8), (1, 6, 6)], 2),
     "squeeze": (lambda y: y.squeeze(), [(2, 3, 8)], 2),
     "a range": (lambda y: -y if y.shape[3] > 20 else y, [(2, 8, 30)], 2),
-    "a slice": (lambda y: y[..., :12].softmax(-1), [(2, 8, 30)], 1),
+    "a slice": (lambda y: y[..., :12].softmax(-1), [(2, 8, 30)], 2),
     "type": (lambda y: y if type(y.shape[2]) is int else -y, [], 3),
     "text": (lambda y: y * len(str(y.shape[2])), [], 3),
     "hashed": (lambda y: y * {6: 2}.get(y.shape[2], 1), [], 3),
-    "strides": (lambda y: y * y.stride(2), [], 3),
+    "strides": (lambda y: y * y.stride(2), [], 1),
 }
 
 

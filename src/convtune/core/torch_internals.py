@@ -286,6 +286,10 @@ def guard_compiled_code(holds: Callable[[], bool], reason: str) -> None:
         torch._dynamo.guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(add))
 
 
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
 def hooks_after_loading(module: torch.nn.Module) -> dict[int, Callable[..., object]]:
     return module._load_state_dict_post_hooks
 

@@ -7,7 +7,7 @@ or the one inside squeeze(). A graph holds wherever they all come out as they di
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import sympy
 import torch
@@ -20,9 +20,20 @@ Signature = tuple[Any, ...] | str
 _ANY_FLOAT = object()
 
 
+class TensorFacts(NamedTuple):
+    """Stands for a tensor that is not at hand."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
 def signature_of(leaf: Any) -> Signature:
     if isinstance(leaf, torch.Tensor):
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
+    if isinstance(leaf, TensorFacts):
+        return leaf
     if leaf is None or isinstance(leaf, int | float | str | torch.SymInt):
         return repr(leaf)  # Tells 1 from True and 0.0 from -0.0, and NaN equals itself.
     raise CannotOptimize(
@@ -78,6 +89,9 @@ class Domain:
         if any(type(fact) is not int for fact, _ in free):
             return False
         values = {wanted: sympy.Integer(fact) for fact, wanted in free if wanted.is_Symbol}
+        # Conditions that follow from a symbol's sign have been simplified away.
+        if any(symbol.is_positive and not value > 0 for symbol, value in values.items()):
+            return False
         try:
             is_alike = all(wanted.xreplace(values) == fact for fact, wanted in free)
             return is_alike and all(each.xreplace(values) is sympy.true for each in self.conditions)
@@ -94,7 +108,9 @@ def sizes_in(graph: Graph) -> Iterator[torch.SymInt]:
 
 def _facts(leaf: Any) -> tuple[Any, ...]:
     if isinstance(leaf, torch.Tensor):
-        return leaf.dtype, leaf.device, *leaf.shape, *leaf.stride()
+        leaf = TensorFacts(leaf.shape, leaf.stride(), leaf.dtype, leaf.device)
+    if isinstance(leaf, TensorFacts):
+        return leaf.dtype, leaf.device, *leaf.shape, *leaf.strides
     if isinstance(leaf, torch.SymFloat):
         return (_ANY_FLOAT,)
     return (leaf if type(leaf) in (int, torch.SymInt) else repr(leaf),)

@@ -16,6 +16,8 @@ from convtune.core.torch_internals import TreeSpec, tree_flatten
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_LEAVES = (torch.Tensor, int, float, str, type(None), torch.SymInt, torch.SymFloat)
+
 
 @dataclass(frozen=True)
 class ResultSpec:
@@ -76,7 +78,7 @@ def _containers(call: Call) -> Iterator[Any]:
     pending = [*call[0], *call[1].values()]
     while pending:
         value = pending.pop()
-        if isinstance(value, torch.Tensor | int | float | str | None):
+        if isinstance(value, _LEAVES):
             continue
         if not isinstance(value, tuple):
             yield value

@@ -45,7 +45,7 @@ def as_function(
 
 
 def compile_ahead(function: Callable[..., Any], inputs: Sequence[Any]) -> None:
-    """Starts to compile the kernels of all its untuned layers, so that they compile side by side."""
+    """Starts the compilations for all its untuned layers, so that they run side by side."""
     if _device_of(inputs).type in autotuner.COMPILING_DEVICES:
         with autotuner.compiling_ahead():
             function(*cloned(inputs))

@@ -11,6 +11,7 @@ from convtune.core.errors import CannotOptimize
 from convtune.core.layouts import LAYOUTS, Layout
 from convtune.core.torch_internals import tree_flatten
 from convtune.integrations.torch.dispatch import untraced
+from convtune.integrations.torch.freezing.compiled import index_while_compiling, run_while_compiling
 from convtune.integrations.torch.freezing.domain import signature_of
 from convtune.integrations.torch.freezing.flat import Call
 from convtune.integrations.torch.freezing.freeze import Frozen
@@ -94,8 +95,12 @@ class OptimizedModel(torch.nn.Module):
         return self._variants.model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Only then: PyTorch's wrapper fails while another thread is exporting.
-        find = self._find_untraced if torch.compiler.is_dynamo_compiling() else self._find_and_check
+        find = self._find_and_check
+        if torch.compiler.is_dynamo_compiling():
+            if (index := index_while_compiling(self._variants, (args, kwargs))) >= 0:
+                return run_while_compiling(self._variants.exports[index][1], (args, kwargs))
+            # Only here: PyTorch's wrapper fails while another thread is exporting.
+            find = self._find_untraced
         frozen, leaves = find(args, kwargs)
         if frozen is None:
             with torch.no_grad(), under(self._autocast()):

@@ -34,10 +34,35 @@ class Exportable(torch.nn.Module):
             for at, leaf in enumerate(leaves)
         )
         self.free_axes = None if freedom == "nothing" else (tuple(map(_free_axes, leaves)),)
+        # Such as the stride from which a codec computes its padding.
+        self.counts = [
+            (torch_internals.buffers_of(module), name, buffer.dtype, buffer.device, int(buffer))
+            for module in flat.modules()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+            if _is_count(name, buffer)
+        ]
 
     def forward(self, *leaves: Any) -> tuple[Any, ...]:
         given = (leaf.item() if at in self.floats else leaf for at, leaf in enumerate(leaves))
-        return self.flat.forward(*given)
+        with _known_counts(self.counts):
+            return self.flat.forward(*given)
+
+
+@contextlib.contextmanager
+def _known_counts(
+    counts: Sequence[tuple[Any, str, torch.dtype, torch.device, int]],
+) -> Iterator[None]:
+    """Tracing knows the value of a tensor that is made from a number, but not of a buffer."""
+    with contextlib.ExitStack() as stack:
+        for buffers, name, dtype, device, value in counts:
+            stack.callback(buffers.__setitem__, name, buffers[name])
+            buffers[name] = torch.tensor(value, dtype=dtype, device=device)
+        yield
+
+
+def _is_count(name: str, buffer: torch.Tensor) -> bool:
+    is_whole = not buffer.dim() and buffer.dtype in (torch.int32, torch.int64)
+    return is_whole and name != "num_batches_tracked"
 
 
 def _free_axes(leaf: Any) -> Any:

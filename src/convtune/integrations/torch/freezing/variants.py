@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import threading
+import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,10 +34,12 @@ _MANY_CHANGES = 4
 _TRACERS = ("torch.export.", "torch.fx.")
 
 _exporting = threading.RLock()  # torch.export changes global state.
+# torch.compile passes only constants to a function that it does not trace.
+by_name: "weakref.WeakValueDictionary[str, Variants]" = weakref.WeakValueDictionary()
 
 
 def current_autocast() -> Autocast:
-    enabled = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
     return tuple((device, torch.get_autocast_dtype(device)) for device in enabled)
 
 
@@ -56,7 +60,12 @@ class Variants:
         self.model = _private_copy(model)
         self.layout = layout
         self.autocast = current_autocast()
+        self._register()
         self._start_afresh()
+
+    def _register(self) -> None:
+        self.name = uuid.uuid4().hex
+        by_name[self.name] = self
 
     def _start_afresh(self) -> None:
         self.frozen: dict[Key, Frozen] = {}
@@ -125,11 +134,12 @@ class Variants:
             notices.warn_once(f"exported again {type(self.model).__name__}", message)
 
     def __getstate__(self) -> dict[str, Any]:
-        unsaved = ("frozen", "exports", "guards", "_trace", "_pool")
+        unsaved = ("name", "frozen", "exports", "guards", "_trace", "_pool")
         return {name: value for name, value in vars(self).items() if name not in unsaved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._register()
         self._start_afresh()
 
 
