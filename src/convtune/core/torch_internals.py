@@ -43,6 +43,7 @@ NOT_FOR_FORWARD = tuple(
     for name in MODULE_ATTRIBUTES
     if any(word in name for word in ("backward", "state_dict", "with_kwargs", "always_called"))
 )
+COMPILED_MARK = "_is_torch_compile"  # torch.compile sets it on the module that it is given.
 
 CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # What every thread starts with. Any other key is a transform or a mode of the program's.

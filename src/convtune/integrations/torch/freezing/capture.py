@@ -35,6 +35,7 @@ _DROPOUTS = [
 ]
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default)
 _RESHAPES = (aten.reshape.default, aten.flatten.using_ints)
+_VIEWS = (aten.chunk.default, aten.expand_as.default, aten.unflatten.int, aten.view_as.default)
 _ALIAS_OR_COPY = (*_CASTS, *_RESHAPES, aten.contiguous.default)
 
 
@@ -146,7 +147,7 @@ def _is_functional(graph: Graph) -> bool:
         if called is aten.batch_norm.default:
             return not nodes.arguments_of(node)["training"]
         is_open = torch_internals.may_alias_or_write(called) or _hides_alias(node)
-        return called in _ALIAS_OR_COPY or not is_open
+        return called in (*_VIEWS, *_ALIAS_OR_COPY) or not is_open
 
     return not torch_internals.is_autocast_enabled() and all(map(is_plain, graph.nodes))
 

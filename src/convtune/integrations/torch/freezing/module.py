@@ -159,7 +159,8 @@ class OptimizedModel(torch.nn.Module):
         return getattr(self._exposed_copy(), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in (*vars(self), *torch_internals.MODULE_MEMBERS) or hasattr(type(self), name):
+        own = (*vars(self), *torch_internals.MODULE_MEMBERS, torch_internals.COMPILED_MARK)
+        if name in own or hasattr(type(self), name):
             object.__setattr__(self, name, value)
         else:
             setattr(self._exposed_copy(), name, value)

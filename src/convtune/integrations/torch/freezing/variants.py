@@ -23,6 +23,7 @@ from convtune.integrations.torch.freezing.flat import Call
 from convtune.integrations.torch.freezing.freeze import Frozen, freeze
 from convtune.integrations.torch.freezing.guards import Guards, Trace, tracked_afterwards
 from convtune.integrations.torch.freezing.layout import UNTIMED_LAYOUT
+from convtune.integrations.torch.freezing.symbolic import Freedom
 from convtune.runtime import state
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
@@ -30,6 +31,9 @@ Autocast = tuple[tuple[str, torch.dtype], ...]
 Key = tuple[tuple[object, Autocast, bool], tuple[Signature, ...]]
 
 _MOST_SIGNATURES = 1 << 12  # A float argument may never repeat.
+# Symbolic sizes make an export up to four times slower. A larger model, such as a diffusion U-Net,
+# pays that only once it meets a second size.
+_MOST_MODULES_AT_ONCE = 400
 _MANY_CHANGES = 4
 _TRACERS = ("torch.export.", "torch.fx.")
 
@@ -70,6 +74,7 @@ class Variants:
     def _start_afresh(self) -> None:
         self.frozen: dict[Key, Frozen] = {}
         self.exports: list[tuple[Key, Frozen]] = []  # Each with the signature of its example.
+        self._freedoms: dict[object, Freedom] = {}
         self._trace: Trace = {}
         self.guards = Guards(self.model, self._trace)
         self._pool = Pool()
@@ -113,11 +118,13 @@ class Variants:
         check_modules(self.model)
         is_untimed = self.must_ignore_layout() if self.layout else _must_repeat()
         layout = UNTIMED_LAYOUT if is_untimed else self.layout
+        is_large = sum(1 for _ in self.model.modules()) > _MOST_MODULES_AT_ONCE
         # What has failed for such a call would fail again, and take as long.
-        earlier = [frozen.freedom for example, frozen in self.exports if example[0] == key[0]]
-        most = earlier[-1] if earlier else "floats"
+        most = self._freedoms.get(key[0], "nothing" if is_large else "floats")
         with tracked_afterwards(self.model):
             frozen = freeze(self.model, call, layout, self._pool, self._trace, most)
+        is_untried = is_large and key[0] not in self._freedoms
+        self._freedoms[key[0]] = "floats" if is_untried else frozen.freedom
         self.guards = Guards(self.model, self._trace)
         self.exports.append((key, frozen))
         if self.layout is None:
@@ -134,7 +141,7 @@ class Variants:
             notices.warn_once(f"exported again {type(self.model).__name__}", message)
 
     def __getstate__(self) -> dict[str, Any]:
-        unsaved = ("name", "frozen", "exports", "guards", "_trace", "_pool")
+        unsaved = ("name", "frozen", "exports", "guards", "_freedoms", "_trace", "_pool")
         return {name: value for name, value in vars(self).items() if name not in unsaved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
