@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import convtune
-from convtune.integrations.torch.freezing import freeze
+from convtune.integrations.torch.freezing import layout as timing
 
 LAST, FIRST = "channels_last", "channels_first"
 
@@ -161,7 +161,9 @@ def test_a_tuned_model_counts_exactly_and_is_causal(device):
 def contests(untuned, monkeypatch):
     """The clock always favours channels-first."""
     held = []
-    monkeypatch.setattr(freeze, "faster_layout", lambda *given: held.append(given) or FIRST)
+    monkeypatch.setenv("CONVTUNE_MODE", "tune")
+    monkeypatch.setenv("CONVTUNE_EFFORT", "quick")
+    monkeypatch.setattr(timing, "_faster_layout", lambda *given: held.append(given) or FIRST)
     return held
 
 

@@ -412,10 +412,12 @@ def test_a_tuned_model_in_the_faster_layout(dtype, device, tuned):
 @pytest.mark.parametrize(
     ("slowness", "winner", "timed"), [(3, LAST, 1), (1.01, LAST, 2), (0.5, FIRST, 2)]
 )
-def test_the_contest_ends_once_a_layout_cannot_catch_up(slowness, winner, timed, monkeypatch):
+def test_the_contest_ends_once_a_layout_cannot_catch_up(
+    slowness, winner, timed, tuned, monkeypatch
+):
     layouts, wholes = [], iter([0, 0, slowness, 1])
 
-    def layer_seconds(node, layout):
+    def layer_seconds(node, layout, operands):
         layouts.append(layout)
         return slowness if layout == FIRST else 1
 
@@ -445,7 +447,7 @@ def test_other_sizes_work(example):
 
 def test_all_sizes_share_the_weights():
     optimized = checked(Net(block), image())
-    optimized(image(3))
+    optimized(image(1))
 
     first, second = (each.function.args for each in optimized._variants.frozen.values())
 

@@ -132,6 +132,15 @@ def test_an_export_serves_the_numbers_for_which_it_holds(name, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_padding_that_follows_the_size_is_still_fused():
+    class Same(Net):
+        def forward(self, x):
+            return self.conv(F.pad(x, (0, 1 + x.shape[3] % 2, 0, 1)))
+
+    assert exports_after(Same(), *((image(width=width),) for width in (10, 12, 7, 9))) == 2
+    assert "pad" not in convtune.optimize(Same(), image(), layout=LAST).code
+
+
 def test_a_large_model_gets_symbolic_sizes_with_its_second_size(monkeypatch):
     monkeypatch.setattr(variants, "_MOST_MODULES_AT_ONCE", 1)
 

@@ -20,6 +20,7 @@ from convtune.core.torch_internals import tree_leaves
 from convtune.integrations.torch.freezing.original import state_error
 from convtune.integrations.torch.freezing.symbolic import Exportable
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.layer import OWN_CONVOLUTION
 from convtune.integrations.torch.graph.nodes import aten
 from convtune.store.key import digest
 
@@ -33,10 +34,18 @@ _DROPOUTS = [
     for kind in ("", "feature_", "alpha_", "feature_alpha_")
     for in_place in ("", "_")
 ]
+_CONVOLUTIONS = (
+    *_WITH_NUMERIC_PADDING.values(),
+    aten.conv_transpose1d.default,
+    aten.conv_transpose2d.input,
+    aten.conv_transpose3d.input,
+    aten.convolution.default,
+    OWN_CONVOLUTION,
+)
 _CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.type_as.default)
 _RESHAPES = (aten.reshape.default, aten.flatten.using_ints)
 _VIEWS = (aten.chunk.default, aten.expand_as.default, aten.unflatten.int, aten.view_as.default)
-_ALIAS_OR_COPY = (*_CASTS, *_RESHAPES, aten.contiguous.default)
+_ALIAS_OR_COPY = (*_CASTS, *_RESHAPES, aten.contiguous.default, aten.detach_.default)
 
 
 @dataclass(frozen=True)
@@ -79,6 +88,7 @@ def capture(model: Exportable) -> Captured:
         for item in list(node.users):
             node.meta["val"] = item.meta["val"]
             nodes.replace(item, node)
+    _fix_windows(graph)
     seen = tuple(
         node.meta["val"] if isinstance(leaf, torch.Tensor) or type(leaf) is int else leaf
         for node, leaf in zip(sources, model.inputs, strict=True)
@@ -86,6 +96,27 @@ def capture(model: Exportable) -> Captured:
     names = [str(node.target) for node in graph.find_nodes(op="get_attr")]
     branches = {name: getattr(program.graph_module, name) for name in names}
     return Captured(graph, branches, tuple(overwritten), seen, _name_of(graph))
+
+
+def _fix_windows(graph: Graph) -> None:
+    """A layer needs its filter, channels and padding as numbers. int() makes each one a guard."""
+
+    def number(node: Node) -> Any:
+        value = node.meta.get("val")
+        is_known = isinstance(value, torch.SymInt) and value.node.hint is not None
+        return int(value) if is_known else node  # type: ignore[arg-type]
+
+    for node in [node for node in graph.nodes if nodes.calls(node, *_CONVOLUTIONS)]:
+        source, weight = node.all_input_nodes[0], node.args[1]
+        x, w = source.meta["val"], weight.meta["val"]
+        for size in (*w.shape, x.shape[1 - w.dim()]):
+            if isinstance(size, torch.SymInt) and size.node.hint is not None:
+                int(size)
+        kept = 5 if node.target is OWN_CONVOLUTION else 0  # Up to its result's shape.
+        node.args = (*node.args[:kept], *map_arg(node.args[kept:], number))
+        pad = nodes.cast_source(source) or source
+        if nodes.calls(pad, aten.pad.default, aten.constant_pad_nd.default):
+            pad.args = map_arg(pad.args, number)
 
 
 def _name_of(graph: Graph) -> str:
@@ -140,14 +171,15 @@ def _is_functional(graph: Graph) -> bool:
     def is_plain(node: Node) -> bool:
         if (called := nodes.operator_of(node)) is None:
             return not isinstance(node.target, torch_internals.HigherOrderOperator)
+        if called in (*_VIEWS, *_ALIAS_OR_COPY):
+            return True
         if called.namespace != "aten" or torch_internals.schema_of(called).is_mutable:
             return False
         if nodes.calls(node, *_DROPOUTS):
             return _is_idle_dropout(node)
         if called is aten.batch_norm.default:
             return not nodes.arguments_of(node)["training"]
-        is_open = torch_internals.may_alias_or_write(called) or _hides_alias(node)
-        return called in (*_VIEWS, *_ALIAS_OR_COPY) or not is_open
+        return not (torch_internals.may_alias_or_write(called) or _hides_alias(node))
 
     return not torch_internals.is_autocast_enabled() and all(map(is_plain, graph.nodes))
 
@@ -168,7 +200,7 @@ def _spell_out_copies(graph: Graph) -> None:
                 node.target = aten.view.default
             continue
         options: dict[str, Any] = {}
-        if is_alias:
+        if is_alias or node.target is aten.detach_.default:
             node.target = aten.alias.default
         elif node.target in _CASTS:
             node.target = torch_internals.TO_COPY
@@ -218,12 +250,14 @@ def _spell_out_padding(graph: Graph) -> None:
     named = [node for node in graph.nodes if nodes.calls(node, *_WITH_NUMERIC_PADDING)]
     for node in named:
         given = nodes.arguments_of(node)
-        source, taps = given["input"], given["weight"].meta["val"].shape[2:]
+        source, taps = given["input"], list(map(int, given["weight"].meta["val"].shape[2:]))
         if given["padding"] == "same":
             dilation = list(given["dilation"]) * (len(taps) // len(given["dilation"]))
             totals = [reach - 1 for reach in arguments.filter_reach(taps, dilation)]
             amounts = arguments.pad_amounts(arguments.padding_pairs("same", totals))
-            source = nodes.add_call(node, aten.constant_pad_nd.default, source, amounts)
+            with (fake := source.meta["val"]).fake_mode:
+                like = aten.constant_pad_nd.default(fake, amounts)
+            source = nodes.add_call(node, aten.constant_pad_nd.default, source, amounts, like=like)
         node.target = _WITH_NUMERIC_PADDING[node.target]
         node.args = tuple((given | {"input": source, "padding": [0] * len(taps)}).values())
         node.kwargs = {}
