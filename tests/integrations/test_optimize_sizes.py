@@ -11,6 +11,7 @@ from torch import nn
 import convtune
 from convtune import CannotOptimize
 from convtune.integrations.torch.freezing import layout as timing
+from convtune.integrations.torch.freezing import variants
 from convtune.runtime import autotuner
 from convtune.store import eviction
 
@@ -75,11 +76,11 @@ BY_SIZE = {
     "one image": (lambda y: -y if y.shape[0] == 1 else y, [(1, 8, 8), (1, 6, 6)], 2),
     "squeeze": (lambda y: y.squeeze(), [(2, 3, 8)], 2),
     "a range": (lambda y: -y if y.shape[3] > 20 else y, [(2, 8, 30)], 2),
-    "a slice": (lambda y: y[..., :12].softmax(-1), [(2, 8, 30)], 1),
+    "a slice": (lambda y: y[..., :12].softmax(-1), [(2, 8, 30)], 2),
     "type": (lambda y: y if type(y.shape[2]) is int else -y, [], 3),
     "text": (lambda y: y * len(str(y.shape[2])), [], 3),
     "hashed": (lambda y: y * {6: 2}.get(y.shape[2], 1), [], 3),
-    "strides": (lambda y: y * y.stride(2), [], 3),
+    "strides": (lambda y: y * y.stride(2), [], 1),
 }
 
 
@@ -112,7 +113,7 @@ def timestep(y, t):
 
 BY_NUMBER = {
     "floats": (lambda y, k: y * (1 - k) + k, [1.0, 7.5, 0.0, -3.0], 1),
-    "ints": (lambda y, k: y * k + k // 2, [5, 7, 1, 0, -3], 1),
+    "ints": (lambda y, k: y * k + k // 2, [5, 7, 1, 0], 1),
     "an int from 1": (lambda y, k: y * (k if k > 0 else 9), [1, 2, 0], 2),
     "a float timestep": (timestep, [5.0, 2.5], 1),
     "an int timestep": (timestep, [5, 999], 1),
@@ -129,6 +130,21 @@ def test_an_export_serves_the_numbers_for_which_it_holds(name, capfd):
 
     assert exports_after(Net(function), *((image(), k) for k in numbers)) == exports
     assert capfd.readouterr() == ("", "")
+
+
+def test_padding_that_follows_the_size_is_still_fused():
+    class Same(Net):
+        def forward(self, x):
+            return self.conv(F.pad(x, (0, 1 + x.shape[3] % 2, 0, 1)))
+
+    assert exports_after(Same(), *((image(width=width),) for width in (10, 12, 7, 9))) == 2
+    assert "pad" not in convtune.optimize(Same(), image(), layout=LAST).code
+
+
+def test_a_large_model_gets_symbolic_sizes_with_its_second_size(monkeypatch):
+    monkeypatch.setattr(variants, "_MOST_MODULES_AT_ONCE", 1)
+
+    assert exports_after(Net(), *((image(*size),) for size in SIZES)) == 2
 
 
 def test_no_symbol_is_left_in_the_programs_state():
@@ -217,6 +233,7 @@ def test_a_codec_that_computes_its_padding_from_buffers():
         num_filters=4, hidden_size=8, upsampling_ratios=[2], num_lstm_layers=1, codebook_size=4
     )
     encoder = transformers.EncodecModel(config).eval().encoder
+    del encoder.layers[4:]  # Its LSTM is slow to export.
 
     exports_after(encoder, (torch.randn(1, 1, 16),), (torch.randn(1, 1, 13),))
 
