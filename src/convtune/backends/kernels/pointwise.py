@@ -58,7 +58,8 @@ def launch(
     sizes, steps = _merged_axes(shape, operands, summed)
     access = [{1: _CONTIGUOUS, 0: _REPEATED}.get(own[0], _STRIDED) for own in steps]
     count = _vector_length(sizes[0], operands, steps)
-    items, item_axis, grid = _ITEMS, min(len(sizes) - 1, 1), [sizes[0] // count, *sizes[1:]]
+    items, grid = _ITEMS, [sizes[0] // count, *sizes[1:]]
+    item_axis = int(len(grid) > 1 and grid[1] >= 4 * _ITEMS)  # There they share what is by channel.
     if summed is not None:
         if _STRIDED in access or (lanes := _lanes(grid[0], count)) is None:
             return None
