@@ -249,3 +249,20 @@ def test_an_image_decoder_in_its_autoencoder():
     got = [vae.decode(each).sample for each in latents]
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
     assert len(vae.decoder._variants.exports) == 1
+
+
+def test_a_u_net_in_its_pipeline(monkeypatch):
+    diffusers = pytest.importorskip("diffusers")
+    monkeypatch.setattr(variants, "_MOST_MODULES_AT_ONCE", 1)  # As for a real one.
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+    sizes = {"block_out_channels": [8], "layers_per_block": 1, "norm_num_groups": 2}
+    unet = diffusers.UNet2DModel(8, mid_block_type=None, **blocks, **sizes).eval()
+    pipe = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
+
+    def images():
+        return pipe(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images
+
+    wanted = images()
+    pipe.unet = convtune.optimize(unet, (torch.randn(1, 3, 8, 8), torch.tensor(5)), layout=LAST)
+
+    torch.testing.assert_close(images(), wanted, rtol=1e-3, atol=1e-3)

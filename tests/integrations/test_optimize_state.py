@@ -259,7 +259,7 @@ def test_what_the_model_does_not_read_starts_no_export(monkeypatch, freezes):
     for length in (5, 7, 5, 7):
         fast(signal()[..., :length].contiguous())
 
-    assert len(freezes) == 2
+    assert len(freezes) == 1
 
 
 def test_a_hook_that_changes_results_is_part_of_the_graph():

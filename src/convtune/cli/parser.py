@@ -184,7 +184,9 @@ def _cache_actions(parser: argparse.ArgumentParser) -> None:
     prune.add_argument("--max-size", metavar="SIZE", help=help)
 
     clear = action(
-        "clear", "remove the decisions, verdicts, crash notes and compiled code", dry_run=True
+        "clear",
+        "remove the decisions, verdicts, layouts, crash notes and compiled code",
+        dry_run=True,
     )
     _switch(clear, "--rules", "also remove the pins and denials")
 
