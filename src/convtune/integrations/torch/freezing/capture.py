@@ -120,7 +120,7 @@ def _fix_windows(graph: Graph) -> None:
 
 
 def _name_of(graph: Graph) -> str:
-    def described(node: Node) -> object:
+    def described(node: Node) -> Any:
         if not isinstance(value := node.meta.get("val"), torch.Tensor):
             return None
         steps = value.stride() if node.op == "placeholder" else ()

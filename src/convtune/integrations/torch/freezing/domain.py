@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx import Graph
 
@@ -103,7 +103,8 @@ def sizes_in(graph: Graph) -> Iterator[torch.SymInt]:
     for node in graph.nodes:
         for value in tree_leaves(node.meta.get("val")):
             if isinstance(value, torch.Tensor):
-                yield from (size for size in value.shape if isinstance(size, torch.SymInt))
+                shape: Sequence[Any] = value.shape
+                yield from (size for size in shape if isinstance(size, torch.SymInt))
 
 
 def _facts(leaf: Any) -> tuple[Any, ...]:

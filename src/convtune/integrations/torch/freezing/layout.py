@@ -153,7 +153,7 @@ class _Survey(Interpreter):
         if "layer" in n.meta:
             given = [self.env[each] for each in tree_leaves(n.args) if isinstance(each, Node)]
             operands = tree_map_only(torch.Tensor, _Operand.of, given)
-            key = repr((n.target, map_arg(n.args, lambda _: ...), operands))
+            key = repr((n.target, map_arg(n.args, lambda _: "operand"), operands))
             self.kind_of[n] = self._kinds.setdefault(key, n)
             if self.kind_of[n] is n:
                 self.operands[n], self.results[n] = operands, result
