@@ -87,6 +87,24 @@ def exact_float32(monkeypatch):
 
 
 @pytest.fixture
+def lowered(monkeypatch):
+    """The layers that the graph pass lowers inside torch.compile, whose caches would skip it."""
+    from convtune.integrations.torch.graph import inductor
+
+    layers, lower = [], inductor.lower_in_place
+
+    def note(graph, layouts):
+        layers.extend(node.meta["layer"] for node in layouts)
+        lower(graph, layouts)
+
+    torch.compiler.reset()
+    monkeypatch.setattr(inductor, "lower_in_place", note)
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
+    return layers
+
+
+@pytest.fixture
 def rigged():
     """Somebody other than PyTorch wins, or these tests would compare PyTorch with itself."""
     with favouring("cudnn", "im2col"):

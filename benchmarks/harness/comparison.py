@@ -43,7 +43,8 @@ class Comparison:
         text = f"built {len(built)} of {len(self._sides)} sides"
         self._output.emit("environment", text, **next(iter(built.values()), {}))
         with ThreadPoolExecutor(len(self._options.models)) as pool:
-            tables = list(pool.map(self._run_model, self._options.models))
+            ready = list(pool.map(self._get_model_ready, self._options.models))
+        tables = self._measure({side: row for rows in ready for side, row in rows.items()})
         self._measure_starts()
         print(*tables, sep="\n\n")
 
@@ -54,23 +55,27 @@ class Comparison:
         name = f"{side.model}-{side.side}" if side.side in ("before", "direct") else side.model
         return (self._options.cache_dir or self._folder).absolute() / name
 
-    def _run_model(self, model: str) -> str:
+    def _get_model_ready(self, model: str) -> dict[Side, dict]:
         reference, *sides = (s for s in self._sides if s.model == model and s.side not in STARTS)
         with ThreadPoolExecutor(len(sides) + 1) as pool:
             self._reference_jobs[model] = pool.submit(self._reference, reference)
             rows = dict(zip(sides, pool.map(self._get_ready, sides), strict=True))
-        results = {side: row for side, row in rows.items() if row and side.side != "direct"}
-        with self._gpu:
-            times = self._take_turns(list(results))
-            results = {side: results[side] | timed for side, timed in times.items()}
-            lock = self._folder / "profile.lock"
-            for side, row in self._team.ask_at_once(results, "stage", "profile", lock).items():
-                results[side] |= row
-        for side, row in results.items():
-            self._emit("side", side, None, row | targets.ratios(side, results))
-        self._output.emit("table", f"\n{(table := targets.table(model, results))}", model=model)
-        self._team.stop(side for side in sides if side.side != "direct")
-        return table
+        return {side: row for side, row in rows.items() if row and side.side != "direct"}
+
+    def _measure(self, ready: dict[Side, dict]) -> list[str]:
+        """Only once all are ready: a model that waits for the host needs that alone too."""
+        rows = {side: ready[side] | timed for side, timed in self._take_turns(list(ready)).items()}
+        lock, tables = self._folder / "profile.lock", []
+        for side, row in self._team.ask_at_once(rows, "stage", "profile", lock).items():
+            rows[side] |= row
+        for model in self._options.models:
+            results = {side: row for side, row in rows.items() if side.model == model}
+            for side, row in results.items():
+                self._emit("side", side, None, row | targets.ratios(side, results))
+            tables.append(targets.table(model, results))
+            self._output.emit("table", f"\n{tables[-1]}", model=model)
+        self._team.stop(rows)
+        return tables
 
     def _reference(self, side: Side) -> object:
         with self._gpu:

@@ -1,6 +1,9 @@
 """Decoders and a U-Net from diffusers and transformers. Each takes `small` and returns a module."""
 
+import inspect
 import math
+import re
+import textwrap
 
 import torch
 from torch import nn
@@ -46,7 +49,18 @@ def wan_decode(small: bool) -> nn.Module:
     from diffusers import AutoencoderKLWan
 
     tiny = {"base_dim": 8, "dim_mult": [1, 2], "num_res_blocks": 1, "temperal_downsample": [True]}
+    _without_graph_breaks()
     return _Decode(AutoencoderKLWan(**(tiny if small else {})))
+
+
+def _without_graph_breaks() -> None:
+    """Wan compares tensors with a string, at which torch 2.11 would leave much of the peer eager."""
+    from diffusers.models.autoencoders import autoencoder_kl_wan as wan
+
+    source = textwrap.dedent(inspect.getsource(wan.WanResample.forward))
+    source = re.sub(r'(\S+) ([=!]=) "Rep"', r"isinstance(\1, str) \2 True", source)
+    exec(compile(source, __file__, "exec"), vars(wan), defined := {})
+    wan.WanResample.forward = defined["forward"]
 
 
 def unet_condition(small: bool) -> nn.Module:

@@ -1,4 +1,4 @@
-"""PyTorch's private names are all in one module, and PyTorch still has each of them."""
+"""PyTorch's private names are in two modules, and PyTorch still has each of them."""
 
 import ast
 import functools
@@ -9,9 +9,9 @@ import pytest
 import torch
 from support import SOURCE
 
-from convtune.core import torch_internals
+from convtune.core import inductor_internals, torch_internals
 
-INTERNALS = Path(torch_internals.__file__)
+INTERNALS = [Path(module.__file__) for module in (torch_internals, inductor_internals)]
 # Private names that are reached through an object, where no import shows whose they are.
 ON_OBJECTS = {"_schema", "_destroy", "_opoverload", "_overloadname", "_cdata", "_version", "_base"}
 
@@ -58,13 +58,13 @@ def test_each_way_to_a_private_name_is_noticed(source):
 
 
 def test_no_other_module_uses_a_private_name():
-    others = [path for path in (SOURCE / "convtune").rglob("*.py") if path != INTERNALS]
+    others = [path for path in (SOURCE / "convtune").rglob("*.py") if path not in INTERNALS]
 
     assert {str(p): names for p in others if (names := private_names(p.read_text()))} == {}
 
 
 def test_pytorch_has_every_private_name():
-    names = private_names(INTERNALS.read_text()) - ON_OBJECTS
+    names = private_names("".join(path.read_text() for path in INTERNALS)) - ON_OBJECTS
     names |= {"torch._C._cuda_synchronize", "torch._C._accelerator_synchronizeDevice"}
     # A build without CUDA lacks its functions, but still declares them.
     declared = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()

@@ -1,5 +1,6 @@
 """Small versions of real decoders, through optimize, the backend, and torch.compile under enable()."""
 
+import contextlib
 import copy
 
 import pytest
@@ -102,16 +103,28 @@ def test_optimize(build, device, monkeypatch):
     assert not any("upsample" in name for name in left)
 
 
-@pytest.mark.parametrize("way", ["backend", "enable"])
 @pytest.mark.parametrize("build", MODELS)
-def test_torch_compile(build, way, device):
-    model, inputs, exact = prepared(build, device)
+def test_inductors_graph(build, monkeypatch):
+    pretend_kernels(monkeypatch)
+    (model, inputs, exact), graphs = prepared(build, "cpu"), []
 
-    with torch.profiler.profile() as profile:
-        if way == "backend":
-            got = torch.compile(model, backend=backend)(*inputs)
-        else:
-            with convtune.enabled():
-                got = torch.compile(model)(*inputs)
+    got = torch.compile(model, backend=without_code_generation(graphs))(*inputs)
 
     assert distance(got, exact) < 1e-4
+    left = operations("".join(graphs))
+    assert left["fused_conv_inference"] and not left["convolution"] + left["_unsafe_index"]
+
+
+@pytest.mark.parametrize("way", ["backend", "enable"])
+@pytest.mark.parametrize("build", MODELS)
+def test_torch_compile(build, way, device, lowered):
+    """Inductor's C++ takes a minute for each, so on a CPU it only runs the operators in turn."""
+    model, inputs, exact = prepared(build, device)
+    options = {"fallback_by_default": True} if device == "cpu" else {}
+
+    with convtune.enabled() if way == "enable" else contextlib.nullcontext():
+        compiler = backend if way == "backend" else "inductor"
+        got = torch.compile(model, backend=compiler, options=options)(*inputs)
+
+    assert distance(got, exact) < 1e-4
+    assert lowered

@@ -91,9 +91,14 @@ BLOCKS = {
         2,
         {"convolve": 1},
     ),
+    "pixel shuffle": (
+        lambda m, x: F.conv2d(F.leaky_relu(F.pixel_shuffle(m.a(x), 2)), m.b.weight[:, :4]),
+        2,
+        {FUSED: 2, "region": 1},
+    ),
     "trimmed": (lambda m, x: m.a(m.up(x)[..., 1:-2]), 1, {"convolve": 1, FUSED: 1}),
 }
-SMALL = {"reshape", "slice", "permute", "movedim", "expand", "clone"}  # Views, and statistics.
+SMALL = {"reshape", "slice", "permute", "movedim", "unsqueeze", "expand", "clone"}
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -124,3 +129,30 @@ def test_inductors_spelling_is_recognised(name, dynamic):
     (found,) = map(operations, graphs)
     layers = (FUSED, WITH_STATISTICS, "convolve", "convolution", "statistics")
     assert [found[each] for each in layers] == [wanted.get(each, 0) for each in layers]
+
+
+@pytest.mark.gpu
+def test_attention_with_one_wide_head():
+    def attend(m, x):
+        tokens = m.a(x).flatten(2).mT[:, None]
+        return F.scaled_dot_product_attention(tokens * 3, tokens, tokens)
+
+    model = Block(attend, width=320).cuda().bfloat16()
+    x = torch.randn(2, 320, 96, 104, device="cuda", dtype=torch.bfloat16)
+
+    optimized = convtune.optimize(model, x, layout="channels_last")
+
+    assert_right(optimized, model, x)
+    assert_right(optimized, model, x[..., :9, :9].clone())
+    assert ("run_attention" in optimized.code) == (torch.cuda.get_device_capability() == (9, 0))
+
+
+def test_folded_upsampling_keeps_a_nan_in_its_window(device, monkeypatch):
+    monkeypatch.setenv("CONVTUNE_MODE", "tune" if device == "cuda" else "cached")
+    options = {"device": device, "dtype": dtype_for("upsampling", device)}
+    model, x = Block(upsampled(scale_factor=2.0)).to(**options), image(**options)
+    optimized = convtune.optimize(model, x, layout="channels_last")
+    x[0, 3, 5, 0] = x[1, 0, 11, 7] = torch.nan
+
+    assert "convolve" in optimized.code
+    assert torch.equal(optimized(x).isnan(), model(x).isnan())

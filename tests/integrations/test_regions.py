@@ -69,13 +69,14 @@ def test_each_operation(function, dtype, device, launched):
     assert len(launched) == 1
 
 
-@pytest.mark.parametrize("length", [7, 96, 520])
+@pytest.mark.parametrize("length", [7, 96, 2056])
 def test_sums_of_any_length_and_their_results(length, device, launched):
     def norms(x, weight):
         total = x.sum(-1, keepdim=True)
         return (
             F.layer_norm(x + total * 0, [length], weight, weight),
             (total + 1) * 2,
+            (x + total * 0).softmax(-1),
             F.rms_norm(x + total * 0, [length], None, 1e-3),
         )
 

@@ -98,8 +98,8 @@ class CallTimer:
 
     def device_seconds(self) -> float:
         """One sample: the replay of a CUDA graph of several calls, or on a CPU the calls."""
-        calls = min(max(int(_GRAPH_SECONDS / self._rough_seconds), 1), _MOST_CALLS_IN_A_GRAPH)
         if not self._on_gpu:
+            calls = _calls_in_a_sample(self._rough_seconds)
             time.sleep(_SPIN_SECONDS)
             self._call()  # Wakes the thread pool, which slept through the others' turns.
             started = time.perf_counter()
@@ -107,15 +107,11 @@ class CallTimer:
                 self._call()
             return (time.perf_counter() - started) / calls
         if self._graph is None:
-            self._graph = self._capture(calls)
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        # Warms the cache after the others' turns, and keeps the GPU busy while the rest is queued.
-        self._graph.replay()
-        start.record()
-        self._graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / calls
+            # From the device's time: on a slow host, a call's own would give short graphs of
+            # unequal length, and a graph's launch would then weigh on one side more.
+            self._calls = _calls_in_a_sample(_replay_seconds(self._capture(1)))
+            self._graph = self._capture(self._calls)
+        return _replay_seconds(self._graph) / self._calls
 
     def _capture(self, calls: int) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
@@ -126,6 +122,21 @@ class CallTimer:
         finally:
             graph.capture_end()
         return graph
+
+
+def _calls_in_a_sample(seconds_a_call: float) -> int:
+    return min(max(int(_GRAPH_SECONDS / seconds_a_call), 1), _MOST_CALLS_IN_A_GRAPH)
+
+
+def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # Warms the cache after the others' turns, and keeps the GPU busy while the rest is queued.
+    graph.replay()
+    start.record()
+    graph.replay()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
 
 
 class Contender:

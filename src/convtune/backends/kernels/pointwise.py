@@ -20,6 +20,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _THREADS = 128
 _ITEMS = 4
 _MOST_VALUES = 64  # Of one tensor, in a thread's registers.
+_LANES = [2**power for power in range(10)]
 _FEW_THREADS = 1 << 16
 _CONTIGUOUS, _REPEATED, _STRIDED = range(3)
 
@@ -61,7 +62,7 @@ def launch(
     items, grid = _ITEMS, [sizes[0] // count, *sizes[1:]]
     item_axis = int(len(grid) > 1 and grid[1] >= 4 * _ITEMS)  # There they share what is by channel.
     if summed is not None:
-        if _STRIDED in access or (lanes := _lanes(grid[0], count)) is None:
+        if _STRIDED in access or not (lanes := _lanes(grid[0], count)):
             return None
         items, item_axis = ceil_div(grid[0], lanes), 0
     elif math.prod(grid) < _FEW_THREADS or grid[item_axis] < 4 * _ITEMS:
@@ -70,16 +71,18 @@ def launch(
     grid[item_axis] = ceil_div(length, items) if summed is None else lanes
     if (threads := math.prod(grid)) > MOST_ELEMENTS:
         return None
-    blocks = ceil_div(threads, _THREADS)
+    lanes = 1 if summed is None else grid[0]
+    block = lanes if lanes > 32 else _THREADS
+    blocks = ceil_div(threads, block)
     constants = {
         "FORMULA": Macro(formula),
-        "THREADS": _THREADS,
+        "THREADS": block,
         "OPERANDS": len(operands),
         "AXES": len(sizes),
         "COUNT": count,
         "ITEMS": items,
         "ITEM_AXIS": item_axis,
-        "LANES": 1 if summed is None else lanes,
+        "LANES": lanes,
         "IS_PRECISE": any(each.is_written and each.dtype.itemsize == 4 for each in operands),
         "BYTES": [each.dtype.itemsize for each in operands],
         "ACCESS": access,
@@ -92,7 +95,8 @@ def launch(
     arguments = {"operands": described, "grid": list(map(divisor, grid))}
     arguments |= {"items": length, "threads": threads, "blocks": blocks}  # type: ignore[dict-item]
     dtype, prelude = halves.pop() if halves else torch.float32, read("functions.cuh")
-    return Launch("pointwise.cu", dtype, constants, blocks, _THREADS, 0, arguments, (), prelude)
+    size = blocks, block, 4 * (lanes // 32) * (lanes > 32)
+    return Launch("pointwise.cu", dtype, constants, *size, arguments, prelude=prelude)
 
 
 def _merged_axes(
@@ -126,8 +130,8 @@ def _vector_length(size: int, operands: Sequence[Strided], steps: Sequence[Seque
     return count
 
 
-def _lanes(vectors: int, count: int) -> int | None:
+def _lanes(vectors: int, count: int) -> int:
     """The threads that share a sum: those that leave the fewest idle, with a few vectors each."""
-    fitting = [n for n in (1, 2, 4, 8, 16, 32) if ceil_div(vectors, n) * count <= _MOST_VALUES]
+    fitting = [n for n in _LANES if ceil_div(vectors, n) * count <= _MOST_VALUES]
     few = [n for n in fitting if ceil_div(vectors, n) <= _ITEMS + 1] or fitting[-1:]
-    return min(few, key=lambda n: (ceil_div(vectors, n) * n, n), default=None)
+    return min(few, key=lambda n: (ceil_div(vectors, n) * n, n), default=0)

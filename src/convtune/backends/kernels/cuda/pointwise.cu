@@ -145,18 +145,41 @@ struct Thread {
     }
   }
 
-  INLINE Values sum(const Values& x) const {
-    float total = 0;
+  // In a fixed order, and the same in every lane. More lanes than a warp has are the whole block.
+  template <class Combine>
+  INLINE float reduce(const Values& x, float neutral, Combine combine) const {
+    float total = neutral;
 #pragma unroll
     for (int item = 0; item < ITEMS; ++item) {
       float part = x.at[item * COUNT];
 #pragma unroll
-      for (int i = 1; i < COUNT; ++i) part += x.at[item * COUNT + i];
-      total += exists[item] ? part : 0.0f;
+      for (int i = 1; i < COUNT; ++i) part = combine(part, x.at[item * COUNT + i]);
+      total = combine(total, exists[item] ? part : neutral);
     }
 #pragma unroll
-    for (int distance = 1; distance < LANES; distance *= 2) total += from_other_lane(total, distance);
+    for (int distance = 1; distance < min(LANES, 32); distance *= 2) {
+      total = combine(total, from_other_lane(total, distance));
+    }
+    if constexpr (LANES > 32) {
+      float* warps = reinterpret_cast<float*>(shared_memory());
+      warps[threadIdx.x / 32] = total;
+      __syncthreads();
+      total = neutral;
+#pragma unroll
+      for (int warp = 0; warp < LANES / 32; ++warp) total = combine(total, warps[warp]);
+      __syncthreads();
+    }
     return total;
+  }
+
+  INLINE Values sum(const Values& x) const {
+    return reduce(x, 0, [](float a, float b) { return a + b; });
+  }
+
+  INLINE Values softmax(const Values& x) const {
+    const float lowest = __uint_as_float(0xff800000u);
+    const Values powers = exponential(x - reduce(x, lowest, [](float a, float b) { return at_least(a, b); }));
+    return powers * (1.0f / sum(powers).at[0]);
   }
 
   INLINE Values mean(const Values& x, float correction = 0) const {

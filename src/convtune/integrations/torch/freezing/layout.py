@@ -18,6 +18,7 @@ from convtune.integrations.torch.freezing.constants import Pool
 from convtune.integrations.torch.freezing.original import cloned
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.lowering import copy_of, lower
+from convtune.integrations.torch.graph.nodes import aten
 from convtune.runtime import autotuner
 from convtune.store import layouts
 from convtune.tuning.timing import timer_for
@@ -26,6 +27,17 @@ UNTIMED_LAYOUT: Layout = "channels_last"
 _MARGIN = 0.2  # The share of a layer's time that channels-first is hoped to save, at most.
 _SAMPLES = 5
 _MOST_REPEATS = 8  # More could overfill the GPU's queue of launches.
+# Methods and functions take a fraction of the host time that a call through torch.ops does.
+_QUICKER: dict[object, Any] = {
+    aten.sym_size.int: "size",
+    aten.reshape.default: "reshape",
+    aten.permute.default: "permute",
+    aten.transpose.int: "transpose",
+    aten.unsqueeze.default: "unsqueeze",
+    aten.select.int: "select",
+    aten.split.Tensor: "split",
+    aten.linear.default: torch.nn.functional.linear,
+}
 
 
 def as_function(
@@ -38,8 +50,8 @@ def as_function(
         constants = [pool.share(value) for value in constants]
     for node in bare.nodes:
         node.meta = {}  # It holds the weights as they were before folding.
-        if nodes.calls(node, nodes.aten.sym_size.int):  # A tenth of the operator's host time.
-            node.op, node.target = "call_method", "size"
+        if node.op == "call_function" and (quicker := _QUICKER.get(node.target)):
+            node.op, node.target = "call_method" if isinstance(quicker, str) else node.op, quicker
     module = GraphModule(branches, bare)
     return functools.partial(module.forward, *constants), module.code
 

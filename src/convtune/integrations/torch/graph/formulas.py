@@ -75,6 +75,7 @@ _WITH_SUMS: dict[object, _Template] = {
     aten.var.dim: "variance({self}, {unbiased})",
     aten.var.correction: lambda given: _VARIANCES[given["correction"] is None],
     aten.linalg_vector_norm.default: lambda given: _LENGTH * (given["ord"] == 2),
+    aten.softmax.int: "softmax({self})",
     aten.layer_norm.default: lambda given: _around(given, _LAYER_NORM, _AFFINE),
     aten.rms_norm.default: lambda given: _around(given, _RMS_NORM, _AFFINE),
 }
@@ -108,8 +109,9 @@ def summed_axis(node: Node) -> int | None:
     given = nodes.arguments_of(node)
     if "normalized_shape" in given:  # Without `eps`, the releases of PyTorch differ.
         return -1 if len(given["normalized_shape"]) == 1 and given["eps"] is not None else None
-    rank, axes = nodes.traced(node).dim(), given["dim"] or ()
-    is_plain = len(axes) == 1 and given["keepdim"] and given.get("dtype") is None and rank
+    rank, axes = nodes.traced(node).dim(), given["dim"]
+    axes = [axes] if isinstance(axes, int) else axes or ()
+    is_plain = len(axes) == 1 and given.get("keepdim", True) and given.get("dtype") is None and rank
     return axes[0] % rank - rank if is_plain else None
 
 

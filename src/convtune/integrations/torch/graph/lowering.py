@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from convtune.core.layouts import Layout, in_layout, memory_order
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.attention import replace_wide_attention
 from convtune.integrations.torch.graph.builder import like
 from convtune.integrations.torch.graph.layer import Layer, layers_of, operands_of
 from convtune.integrations.torch.graph.regions import fuse_regions
@@ -27,6 +28,7 @@ def lower(graph: Graph, layout: Layout) -> Graph:
     """A lowered copy that runs without a compiler."""
     lowered = copy_of(graph)
     lower_in_place(lowered, dict.fromkeys(layers_of(lowered), layout))
+    replace_wide_attention(lowered)
     fuse_regions(lowered)
     return lowered
 

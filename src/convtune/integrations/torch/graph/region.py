@@ -21,7 +21,7 @@ from convtune.integrations.torch.dispatch import Buffer, settings_in_force
 from convtune.integrations.torch.graph import formulas, nodes
 from convtune.integrations.torch.graph.joins import JOINS, Join, Placed
 from convtune.launch import driver
-from convtune.launch.program import Program, execute
+from convtune.launch.program import Program, execute_on
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -31,14 +31,17 @@ _FLOAT32_ERROR = 1e-5
 
 class _Prepared(NamedTuple):
     buffers: list[Buffer]
-    results: list[tuple[int, Any]]  # An owner and, for a part of it, as_strided's arguments.
+    results: list[tuple[int, Any]]  # A buffer and, for a part of it, as_strided's arguments.
     program: Program
 
-    def run(self, inputs: Sequence[Any]) -> Tensors:
-        tensors = [*inputs, *(buffer.beside(inputs[0]) for buffer in self.buffers)]
-        words = [*(0 if type(x) is int else x.data_ptr() for x in tensors), 0, 0]
-        execute(self.program, inputs[0].device, [*words[:4], 0], words[4:])
-        return tuple(tensors[i].as_strided(*at) if at else tensors[i] for i, at in self.results)
+    def run(self, inputs: Sequence[torch.Tensor], addresses: list[int]) -> Tensors:
+        first = inputs[0]
+        made = [first.new_empty_strided(s, steps, dtype=dtype) for s, steps, dtype in self.buffers]
+        words = addresses + [x.data_ptr() for x in made] + [0, 0]
+        index = first.get_device()
+        words[4:4] = 0, torch_internals.current_stream(index) if index >= 0 else 0
+        execute_on(self.program, max(index, 0), words)
+        return tuple([made[i].as_strided(*at) if at else made[i] for i, at in self.results])
 
 
 class Region:
@@ -76,16 +79,16 @@ class Region:
         if type(first) is not torch.Tensor or torch_internals.has_modes() or settings.mode == "off":
             return self.module(*inputs)
         tensors = inputs[: len(self._inputs)]
-        signature = tuple(
-            (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % MAX_ALIGNMENT) for x in tensors
-        )
+        addresses = [x.data_ptr() for x in tensors]
+        offsets = [address % MAX_ALIGNMENT for address in addresses]
+        signature = (first.get_device(), *offsets, *[(x.shape, x.stride()) for x in tensors])
         if (known := self._prepared.get(signature)) is not None:
-            return known[0].run(tensors) if known[0] else self.module(*inputs)
+            return known[0].run(tensors, addresses) if known[0] else self.module(*inputs)
         if settings.effort == "quick" or torch_internals.is_capturing(first.device):
             return self.module(*inputs)
         try:
             prepared = self._prepare(tensors, settings.cache_dir / "kernels")
-            results = prepared and prepared.run(tensors)
+            results = prepared and prepared.run(tensors, addresses)
             fault = results and self._fault(tensors, results)
         except LibraryError as error:
             fault = summary(error)
@@ -136,7 +139,10 @@ class Region:
         if None in launches:
             return None
         results = [
-            (placed[x].owner, _place_of(placed[x].view) if x is self._shared else None)
+            (
+                placed[x].owner - len(inputs),
+                _place_of(placed[x].view) if x is self._shared else None,
+            )
             for x in self._outputs
         ]
         program = _program(list(filter(None, launches)), inputs[0].device, folder)

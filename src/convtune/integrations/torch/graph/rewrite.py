@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Graph
 
-from convtune.integrations.torch.graph import simplify
+from convtune.integrations.torch.graph import shuffles, simplify
 from convtune.integrations.torch.graph.edges import absorb_edges
 from convtune.integrations.torch.graph.fusion import fuse
 from convtune.integrations.torch.graph.layer import recognise
@@ -20,10 +20,12 @@ def rewrite(graph: Graph, outputs: Sequence[Any] = (), for_inductor: bool = Fals
     simplify.drop_copies(graph)
     if not for_inductor:
         simplify.merge_sigmoids(graph)
+    shuffles.activate_before_shuffles(graph)
     recognise(graph)
     absorb_edges(graph)
     fold_upsampling(graph)
     fuse(graph, is_decomposed=for_inductor)
     simplify.drop_copies(graph)
+    shuffles.reorder_filters(graph)
     widen_channels(graph)
     share_statistics(graph)

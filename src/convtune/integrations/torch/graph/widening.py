@@ -68,7 +68,7 @@ def _repeat_channels(node: Node, count: int) -> None:
     layer, fake = node.meta["layer"], nodes.traced(node)
     node.meta["layer"] = replace(layer, groups=layer.groups + count if layer.groups > 1 else 1)
     node.meta["val"] = fake.new_empty(fake.shape[0], fake.shape[1] + count, *fake.shape[2:])
-    for user in node.users:
+    for user in list(node.users):
         if user.meta["layer"].groups > 1:
             _repeat_channels(user, count)
         else:
