@@ -99,9 +99,11 @@ def lowered(monkeypatch):
 
     torch.compiler.reset()
     monkeypatch.setattr(inductor, "lower_in_place", note)
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
-    return layers
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield layers
 
 
 @pytest.fixture

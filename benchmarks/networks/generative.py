@@ -54,7 +54,7 @@ def wan_decode(small: bool) -> nn.Module:
 
 
 def _without_graph_breaks() -> None:
-    """Wan compares tensors with a string, at which torch 2.11 would leave much of the peer eager."""
+    """Wan compares tensors with a string. In torch 2.11 that would leave much of it eager."""
     from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 
     source = textwrap.dedent(inspect.getsource(wan.WanResample.forward))

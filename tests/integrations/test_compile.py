@@ -1,4 +1,4 @@
-"""torch.compile reaches convtune: by the backend's name, and under enable() whatever its options."""
+"""torch.compile reaches convtune: as its backend, and under enable() whatever its options."""
 
 import copy
 import tomllib
@@ -38,26 +38,25 @@ def test_the_entry_point_names_the_backend():
 
 
 @pytest.mark.parametrize("option", ["freezing", "max_autotune", "cpp_wrapper"])
-def test_no_option_of_inductor_bypasses_it(option, device, lowered):
+def test_no_option_of_inductor_bypasses_it(option, device, lowered, monkeypatch):
     model, x = small(lambda m, x: F.conv2d(x, m.a.weight[..., :1, :1].clone()).relu(), device)
-    before = convtune.stats().problems_tuned
+    monkeypatch.setattr("convtune.runtime.state.observers", [(served := []).append])
 
     with convtune.enabled(), config.patch({option: True}):
         assert_right(torch.compile(model), model, x)
 
     assert [layer.activation for layer in lowered] == ["relu"]
-    assert convtune.stats().problems_tuned == before + 1
+    assert "relu" in {decision.problem.epilogue.activation for decision in served}
 
 
-def test_the_users_own_pass_runs_too(lowered, monkeypatch):
+def test_the_users_own_pass_runs_too(lowered):
     (model, x), seen = small(residual, "cpu"), []
     convtune.enable()
-    monkeypatch.setattr(config, "joint_custom_pre_pass", seen.append)
 
-    assert_right(torch.compile(model), model, x)
+    with config.patch(joint_custom_pre_pass=seen.append, post_grad_custom_pre_pass=seen.append):
+        assert_right(torch.compile(model), model, x)
 
-    assert len(seen) == len(lowered) == 1
-    assert config.joint_custom_pre_pass == seen.append
+    assert (len(seen), len(lowered)) == (2, 1)
 
 
 def test_compiled_code_follows_enable_and_disable(lowered):

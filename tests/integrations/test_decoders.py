@@ -1,11 +1,10 @@
-"""Small versions of real decoders, through optimize, the backend, and torch.compile under enable()."""
+"""Small versions of real decoders, through each of the three ways in."""
 
-import contextlib
 import copy
 
 import pytest
 import torch
-from graph_support import distance, operations, pretend_kernels, without_code_generation
+from graph_support import distance, operations, pretend_kernels
 from torch import nn
 
 import convtune
@@ -104,27 +103,17 @@ def test_optimize(build, device, monkeypatch):
 
 
 @pytest.mark.parametrize("build", MODELS)
-def test_inductors_graph(build, monkeypatch):
-    pretend_kernels(monkeypatch)
-    (model, inputs, exact), graphs = prepared(build, "cpu"), []
-
-    got = torch.compile(model, backend=without_code_generation(graphs))(*inputs)
-
-    assert distance(got, exact) < 1e-4
-    left = operations("".join(graphs))
-    assert left["fused_conv_inference"] and not left["convolution"] + left["_unsafe_index"]
-
-
-@pytest.mark.parametrize("way", ["backend", "enable"])
-@pytest.mark.parametrize("build", MODELS)
-def test_torch_compile(build, way, device, lowered):
-    """Inductor's C++ takes a minute for each, so on a CPU it only runs the operators in turn."""
+def test_the_backend_and_plain_torch_compile(build, device, lowered, monkeypatch):
+    if device == "cpu":
+        pretend_kernels(monkeypatch)
     model, inputs, exact = prepared(build, device)
-    options = {"fallback_by_default": True} if device == "cpu" else {}
+    options = {"cpp.simdlen": 1}  # Scalar code compiles sooner.
 
-    with convtune.enabled() if way == "enable" else contextlib.nullcontext():
-        compiler = backend if way == "backend" else "inductor"
-        got = torch.compile(model, backend=compiler, options=options)(*inputs)
+    by_backend = torch.compile(model, backend=backend, options=options)(*inputs)
+    count = len(lowered)
+    with convtune.enabled():
+        by_enable = torch.compile(model, options=options)(*inputs)
 
-    assert distance(got, exact) < 1e-4
-    assert lowered
+    assert max(distance(by_backend, exact), distance(by_enable, exact)) < 1e-4
+    assert lowered[:count] == lowered[count:]
+    assert "backward_input" in {layer.direction for layer in lowered}  # Upsampling, or transposed.

@@ -220,7 +220,7 @@ def fake_mode_of(value: Any) -> Any:
 
 
 def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def with_python_dispatcher() -> contextlib.AbstractContextManager[None]:

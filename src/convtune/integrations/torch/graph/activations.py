@@ -82,4 +82,4 @@ def _term_of(name: str, slope: float) -> Any:
     with torch_internals.without_modes(), torch_internals.outside_of_compiling():
         x = torch.zeros(2, dtype=torch.float32, device="cpu")
         graph = make_fx(lambda x: row.tensor(x, slope, False), table)(x).graph
-    return _terms(next(iter(graph.nodes))).get(graph.output_node().args[0])
+    return _terms(next(iter(graph.nodes))).get(graph.output_node().all_input_nodes[0])

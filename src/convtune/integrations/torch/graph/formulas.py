@@ -110,7 +110,7 @@ def summed_axis(node: Node) -> int | None:
     if "normalized_shape" in given:  # Without `eps`, the releases of PyTorch differ.
         return -1 if len(given["normalized_shape"]) == 1 and given["eps"] is not None else None
     rank, axes = nodes.traced(node).dim(), given["dim"]
-    axes = [axes] if isinstance(axes, int) else axes or ()
+    axes = [axes] if isinstance(axes, int) else list(axes or [])
     is_plain = len(axes) == 1 and given.get("keepdim", True) and given.get("dtype") is None and rank
     return axes[0] % rank - rank if is_plain else None
 

@@ -131,7 +131,7 @@ def _absorb(chain: _Chain, value: Node, is_decomposed: bool) -> tuple[Node, _Cha
             longer = _then_affine(build, chain, own_factor, 0.0)
         if longer is not None:
             longer = replace(longer, layer=replace(layer, side_scale=side_factor), side=side)
-    return longer and (user, longer)
+    return None if longer is None else (user, longer)
 
 
 def _then_affine(build: Builder, chain: _Chain, scale: Value, shift: Value) -> _Chain | None:

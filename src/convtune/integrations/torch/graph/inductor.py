@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ def backend(
     *,
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
-) -> Callable[..., Any]:
+) -> Any:
     """torch.compile(model, backend="convtune"). `mode` and `options` are Inductor's."""
     config = inductor_internals.config_for(mode, options)
     return inductor_internals.compile(model, inputs, with_pass(config, always=True))
@@ -129,7 +129,8 @@ def _is_view(node: Node) -> bool:
 
 
 def _spell_out_copy(node: Node) -> Node:
-    source, order = node.all_input_nodes[0], list(node.args[1])  # type: ignore[arg-type]
+    source = node.all_input_nodes[0]
+    order: list[int] = list(node.args[1])  # type: ignore[arg-type]
     fake, build = like(source), Builder(node)
     if node.target is with_strides:
         order = list(order_of(map(nodes.example, fake.shape), order))

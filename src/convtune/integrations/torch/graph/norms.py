@@ -44,7 +44,9 @@ def share_statistics(graph: Graph) -> None:
         elif (query := _as_variance(node)) is not None:
             if grouping := _grouping(*query[:2], min(least_rank, 4)):
                 _replace_variance(node, grouping, query[2], known, means.pop(grouping, []))
-        elif nodes.calls(node, aten.mean.dim) and (found := _grouping(*node.args[:2], 3)):
+        elif nodes.calls(node, aten.mean.dim) and (
+            found := _grouping(node.args[0], node.args[1], 3)
+        ):
             means.setdefault(found, []).append(node)
     nodes.prune(graph)
     for node in list(graph.nodes) if known else ():
@@ -209,11 +211,9 @@ def _replace_variance(
     variance = build.times(variance, count / (count - correction))
     if nodes.calls(node, *_DEVIATIONS):
         variance = build(aten.sqrt.default, variance)
-    wanted = (
-        {user: (variance, mean)[user.args[1]] for user in node.users}
-        if is_pair
-        else {node: variance}
-    )
+    wanted = {node: variance}
+    if is_pair:
+        wanted = {user: mean if user.args[1] else variance for user in node.users}
     for old, new in (wanted | dict.fromkeys(means, mean)).items():
         shape = [int(size) if nodes.is_static([size]) else -1 for size in like(old).shape]
         old.replace_all_uses_with(build.cast(build.reshape(new, *shape), like(old).dtype))

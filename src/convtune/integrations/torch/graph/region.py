@@ -55,7 +55,7 @@ class Region:
         self._axis = axis
         self._dtypes = {node: fake.dtype for node, fake in fakes.items()}
         self._inputs = [node for node in fakes if node.op == "placeholder"]
-        self._outputs: Any = graph.output_node().args[0]
+        self._outputs = graph.output_node().all_input_nodes
         self._steps = [node for node in fakes if node.op == "call_function"]
         self._join = Join(self._steps[-1]) if nodes.calls(self._steps[-1], *JOINS) else None
         operations = self._steps[:-1] if self._join else self._steps
@@ -156,7 +156,8 @@ class Region:
 
     def _fault(self, inputs: Sequence[torch.Tensor], results: Tensors) -> str | None:
         """No result may be much further from float64 than PyTorch's own is."""
-        whole, verdicts = {self._axis, *(self._join.axes if self._join else ())}, []
+        whole = {self._axis, *(self._join.axes if self._join else ())}
+        verdicts: list[torch.Tensor] = []
         for end in (slice(_CORNER), slice(-_CORNER, None)):
             sample, got = (
                 [

@@ -96,7 +96,7 @@ def _source_of_needless_copy(node: Node) -> Node | None:
         return node.all_input_nodes[0] if is_idle else None
     if nodes.calls(node, aten.mul.Tensor, aten.div.Tensor):
         before = nodes.traced(node.args[0])
-        is_idle = node.args[1] == 1 and before is not None and before.is_floating_point()
+        is_idle = bool(node.args[1] == 1 and before is not None and before.is_floating_point())
         return node.all_input_nodes[0] if is_idle else None
     if nodes.calls(node, aten.clone.default):
         if nodes.calls(node.args[0], aten.slice.Tensor):  # It lets the rest be freed.
