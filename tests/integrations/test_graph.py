@@ -131,6 +131,16 @@ def test_inductors_spelling_is_recognised(name, dynamic):
     assert [found[each] for each in layers] == [wanted.get(each, 0) for each in layers]
 
 
+def test_a_concatenation_of_stored_tensors_is_not_copied(device):
+    model = Block(lambda m, x: F.silu(m.wide(torch.cat([m.a(x), x], 1)) * m.k)).to(device)
+    x = image(device=device)
+
+    optimized = convtune.optimize(model, x, layout="channels_last")
+
+    assert_right(optimized, model, x)
+    assert operations(optimized.code) == {FUSED: 3}
+
+
 @pytest.mark.gpu
 def test_attention_with_one_wide_head():
     def attend(m, x):

@@ -161,7 +161,7 @@ def _then_affine(build: Builder, chain: _Chain, scale: Value, shift: Value) -> _
 def _fits_in_weights(chain: _Chain) -> bool:
     scale, bias = (torch.as_tensor(each, dtype=torch.float64) for each in (chain.scale, chain.bias))
     # Such a filter gives exact counts and zeros, and only a power of two keeps it so.
-    if (scale.frexp().mantissa.abs() != 0.5).any() and _is_whole(chain.weight):
+    if (scale.frexp().mantissa.abs() != 0.5).any() and is_whole(chain.weight):
         return False
     limits, unscaled = torch.finfo(chain.out.dtype), chain.weight.abs().max().item()
     largest = unscaled * scale.abs().max().item()
@@ -170,7 +170,7 @@ def _fits_in_weights(chain: _Chain) -> bool:
     return bool(largest <= limits.max and bias.abs().max() <= limits.max)
 
 
-def _is_whole(weight: torch.Tensor) -> bool:
+def is_whole(weight: torch.Tensor) -> bool:
     """Whether it is small whole numbers times a power of two, as a box or Sobel filter is."""
     values = weight.double()
     if not (largest := values.abs().max().item()):

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Graph
 
 from convtune.integrations.torch.graph import shuffles, simplify
+from convtune.integrations.torch.graph.concatenation import split_at_concatenations
 from convtune.integrations.torch.graph.edges import absorb_edges
 from convtune.integrations.torch.graph.fusion import fuse
 from convtune.integrations.torch.graph.layer import recognise
@@ -26,6 +27,7 @@ def rewrite(graph: Graph, outputs: Sequence[Any] = (), for_inductor: bool = Fals
     fold_upsampling(graph)
     fuse(graph, is_decomposed=for_inductor)
     simplify.drop_copies(graph)
+    split_at_concatenations(graph)
     shuffles.reorder_filters(graph)
     widen_channels(graph)
     share_statistics(graph)
