@@ -7,5 +7,5 @@ torch.compile. `freeze` makes one, and is the place to start reading. Its steps 
     symbolic, capture       the model as a graph, with symbols for sizes and numbers
     constants               what does not depend on the inputs, computed once
     graph.rewrite           each convolution and its neighbours as one layer
-    layout                  a function in the stored layout, or else in the faster one
+    layout, function        a function in the stored layout, or else in the faster one
 """

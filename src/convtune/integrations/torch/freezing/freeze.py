@@ -16,8 +16,9 @@ from convtune.integrations.torch.freezing.capture import Captured, capture
 from convtune.integrations.torch.freezing.constants import Pool, fold_constants
 from convtune.integrations.torch.freezing.domain import Domain, is_plain_float, sizes_in
 from convtune.integrations.torch.freezing.flat import Call, FlatModel, ResultSpec
+from convtune.integrations.torch.freezing.function import as_function
 from convtune.integrations.torch.freezing.guards import Guards, Trace
-from convtune.integrations.torch.freezing.layout import as_function, choose_layout, compile_ahead
+from convtune.integrations.torch.freezing.layout import choose_layout, compile_ahead
 from convtune.integrations.torch.freezing.original import (
     are_close,
     cloned,

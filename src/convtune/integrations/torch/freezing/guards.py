@@ -273,38 +273,3 @@ def _is_same_leaf(one: Any, other: Any) -> bool:
             return False
         return bool(one.to_dense().isclose(other.to_dense(), 0, 0, equal_nan=True).all())
     return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
-
-
-class _TrackedBuffer(torch.Tensor):
-    """PyTorch does not count a write through `data`, which is how weights are often averaged."""
-
-    __torch_function__ = torch.nn.Parameter.__torch_function__
-    data = property(torch.Tensor.detach, torch.Tensor.data.__set__)  # type: ignore[attr-defined]
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self.detach().clone()
-
-
-class _TrackedParameter(torch.nn.Parameter):
-    data = vars(_TrackedBuffer)["data"]
-
-
-_TRACKED: dict[type, type] = {torch.nn.Parameter: _TrackedParameter, torch.Tensor: _TrackedBuffer}
-
-
-@contextlib.contextmanager
-def tracked_afterwards(model: torch.nn.Module) -> Iterator[None]:
-    """Inside, the model's weights are plain ones, as its own code and torch.export expect."""
-
-    def convert(classes: dict[type, type]) -> None:
-        for weight in (*model.parameters(), *model.buffers()):
-            weight.__class__ = classes.get(type(weight), type(weight))
-
-    convert({tracked: plain for plain, tracked in _TRACKED.items()})
-    try:
-        yield
-    finally:
-        convert(_TRACKED)

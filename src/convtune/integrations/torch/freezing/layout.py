@@ -1,4 +1,4 @@
-"""Turns a lowered graph into a function, and chooses its layout."""
+"""Chooses the layout of a whole model: the stored one, or else the faster one."""
 
 import functools
 from collections import Counter
@@ -14,11 +14,10 @@ from convtune.core.layouts import LAYOUTS, Layout, in_layout
 from convtune.core.torch_internals import tree_leaves, tree_map_only
 from convtune.integrations.torch.dispatch import settings_in_force
 from convtune.integrations.torch.freezing.capture import Captured
-from convtune.integrations.torch.freezing.constants import Pool
+from convtune.integrations.torch.freezing.function import as_function
 from convtune.integrations.torch.freezing.original import cloned
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.lowering import copy_of, lower
-from convtune.integrations.torch.graph.nodes import aten
 from convtune.runtime import autotuner
 from convtune.store import layouts
 from convtune.tuning.timing import timer_for
@@ -27,33 +26,6 @@ UNTIMED_LAYOUT: Layout = "channels_last"
 _MARGIN = 0.2  # The share of a layer's time that channels-first is hoped to save, at most.
 _SAMPLES = 5
 _MOST_REPEATS = 8  # More could overfill the GPU's queue of launches.
-# Methods and functions take a fraction of the host time that a call through torch.ops does.
-_QUICKER: dict[object, Any] = {
-    aten.sym_size.int: "size",
-    aten.reshape.default: "reshape",
-    aten.permute.default: "permute",
-    aten.transpose.int: "transpose",
-    aten.unsqueeze.default: "unsqueeze",
-    aten.select.int: "select",
-    aten.split.Tensor: "split",
-    aten.linear.default: torch.nn.functional.linear,
-}
-
-
-def as_function(
-    graph: Graph, branches: dict[str, GraphModule], pool: Pool | None = None
-) -> tuple[Callable[..., Any], str]:
-    """A function of the inputs' leaves, and its source. Its constants are bound as arguments."""
-    bare = copy_of(graph)
-    constants = [nodes.constant(node) for node in bare.nodes if nodes.is_constant(node)]
-    if pool is not None:
-        constants = [pool.share(value) for value in constants]
-    for node in bare.nodes:
-        node.meta = {}  # It holds the weights as they were before folding.
-        if node.op == "call_function" and (quicker := _QUICKER.get(node.target)):
-            node.op, node.target = "call_method" if isinstance(quicker, str) else node.op, quicker
-    module = GraphModule(branches, bare)
-    return functools.partial(module.forward, *constants), module.code
 
 
 def compile_ahead(function: Callable[..., Any], inputs: Sequence[Any]) -> None:

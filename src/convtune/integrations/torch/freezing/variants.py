@@ -21,9 +21,10 @@ from convtune.integrations.torch.freezing.constants import Pool
 from convtune.integrations.torch.freezing.domain import Signature
 from convtune.integrations.torch.freezing.flat import Call
 from convtune.integrations.torch.freezing.freeze import Frozen, freeze
-from convtune.integrations.torch.freezing.guards import Guards, Trace, tracked_afterwards
+from convtune.integrations.torch.freezing.guards import Guards, Trace
 from convtune.integrations.torch.freezing.layout import UNTIMED_LAYOUT
 from convtune.integrations.torch.freezing.symbolic import Freedom
+from convtune.integrations.torch.freezing.weights import tracked_afterwards
 from convtune.runtime import state
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
