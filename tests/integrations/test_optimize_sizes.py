@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 
 import pytest
 import torch
@@ -145,6 +146,18 @@ def test_a_large_model_gets_symbolic_sizes_with_its_second_size(monkeypatch):
     monkeypatch.setattr(variants, "_MOST_MODULES_AT_ONCE", 1)
 
     assert exports_after(Net(), *((image(*size),) for size in SIZES)) == 2
+
+
+def test_standard_error_is_never_swapped(capsys):
+    """Other threads write to it, and a logging handler keeps the stream that it was made with."""
+
+    def function(y):
+        print("ran" if type(y) is torch.Tensor else "traced", file=sys.stderr)
+        return y
+
+    convtune.optimize(Net(function), image(), layout=LAST)
+
+    assert "traced" in capsys.readouterr().err
 
 
 def test_no_symbol_is_left_in_the_programs_state():

@@ -1,15 +1,16 @@
 """What torch.export needs to trace a model with sizes and numbers that may vary."""
 
 import contextlib
-import io
 import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
 from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from convtune.core import torch_internals
+from convtune.core.errors import CannotOptimize
 from convtune.integrations.torch.freezing.domain import is_plain_float
 from convtune.integrations.torch.freezing.flat import FlatModel
 from convtune.integrations.torch.freezing.guards import Trace
@@ -44,8 +45,14 @@ class Exportable(torch.nn.Module):
 
     def forward(self, *leaves: Any) -> tuple[Any, ...]:
         given = (leaf.item() if at in self.floats else leaf for at, leaf in enumerate(leaves))
-        with _known_counts(self.counts):
-            return self.flat.forward(*given)
+        try:
+            with _known_counts(self.counts):
+                return self.flat.forward(*given)
+        except GuardOnDataDependentSymNode as error:
+            if self.free_axes is None:
+                raise
+            # For its own error, PyTorch would print the whole graph so far.
+            raise CannotOptimize("the model needs the value of a symbol") from error
 
 
 @contextlib.contextmanager
@@ -76,7 +83,6 @@ def symbolic_tracing(trace: Trace) -> Iterator[None]:
     """Quiet, since a static export follows if this one fails."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_internals.quick_and_guarded_symbols())
-        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
         for logger in map(logging.getLogger, _LOGGERS):
             logger.addFilter(_drop)
             stack.callback(logger.removeFilter, _drop)
