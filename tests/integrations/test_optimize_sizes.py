@@ -80,6 +80,7 @@ BY_SIZE = {
     "a slice": (lambda y: y[..., :12].softmax(-1), [(2, 8, 30)], 2),
     "type": (lambda y: y if type(y.shape[2]) is int else -y, [], 3),
     "text": (lambda y: y * len(str(y.shape[2])), [], 3),
+    "text that agrees at first": (lambda y: y * {"4": 7}.get(f"{y.shape[2]}", 1), [], 3),
     "hashed": (lambda y: y * {6: 2}.get(y.shape[2], 1), [], 3),
     "strides": (lambda y: y * y.stride(2), [], 1),
 }
@@ -112,7 +113,16 @@ def timestep(y, t):
     return y + torch.tensor([t], dtype=dtype)
 
 
+def by_kind(y, k):
+    match k:
+        case int():
+            return y * k
+    return y
+
+
 BY_NUMBER = {
+    "type that agrees at first": (lambda y, k: y * k if type(k) is int else y, [1, 2], 2),
+    "match that agrees at first": (by_kind, [1, 2], 2),
     "floats": (lambda y, k: y * (1 - k) + k, [1.0, 7.5, 0.0, -3.0], 1),
     "ints": (lambda y, k: y * k + k // 2, [5, 7, 1, 0], 1),
     "an int from 1": (lambda y, k: y * (k if k > 0 else 9), [1, 2, 0], 2),

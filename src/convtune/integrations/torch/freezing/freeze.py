@@ -112,7 +112,7 @@ def _freest(
 
 
 def _check_symbolic(captured: Captured, leaves: Sequence[Any], wanted: Sequence[Any]) -> None:
-    """Python can tell a symbol from a number, as type() and str() do, and nothing notes that."""
+    """Python has more ways to tell a symbol from a number than symbolic_tracing knows of."""
     if any(size.node.hint is None for size in sizes_in(captured.graph)):
         raise CannotOptimize("a size depends on data")
     if any(nodes.calls(node, *_READ_MEMORY_ORDER) for node in captured.graph.nodes):

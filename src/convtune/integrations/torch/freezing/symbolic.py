@@ -1,13 +1,16 @@
 """What torch.export needs to trace a model with sizes and numbers that may vary."""
 
 import contextlib
+import dis
 import logging
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any, Literal
 
 import torch
 from torch.export import Dim
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, guard_scalar
 
 from convtune.core import torch_internals
 from convtune.core.errors import CannotOptimize
@@ -19,6 +22,7 @@ from convtune.integrations.torch.freezing.guards import Trace
 Freedom = Literal["floats", "ints", "nothing"]
 
 _STANDS_FOR = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_NUMBER_TYPES = {"int", "float", "bool"}
 _LOGGERS = ("torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording")
 
 
@@ -81,16 +85,41 @@ def _free_axes(leaf: Any) -> Any:
 @contextlib.contextmanager
 def symbolic_tracing(trace: Trace) -> Iterator[None]:
     """Quiet, since a static export follows if this one fails."""
+    if any(map(_tests_exact_types, trace)):
+        raise CannotOptimize("the model can tell a symbol from a number")
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch_internals.quick_and_guarded_symbols())
         for logger in map(logging.getLogger, _LOGGERS):
             logger.addFilter(_drop)
             stack.callback(logger.removeFilter, _drop)
+        for kind in _STANDS_FOR:
+            stack.callback(setattr, kind, "__repr__", kind.__repr__)
+            kind.__repr__ = _guarded_repr(kind.__repr__, trace)  # type: ignore[method-assign]
         for code, variables in trace.items():
             if "isinstance" in code.co_names and "isinstance" not in variables:
                 variables["isinstance"] = _isinstance
                 stack.callback(variables.pop, "isinstance")
         yield
+
+
+def _tests_exact_types(code: CodeType) -> bool:
+    """Whether it may hold `type(n) is int` or `case float()`, which a symbol fails unnoticed."""
+    if not _NUMBER_TYPES & set(code.co_names):
+        return False
+    steps = list(dis.get_instructions(code))
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    asks = "type" in names or any(step.opname == "MATCH_CLASS" for step in steps)
+    return asks and bool(names & _NUMBER_TYPES)
+
+
+def _guarded_repr(original: Callable[[Any], str], trace: Trace) -> Callable[[Any], str]:
+    """The model's code gets the number as text, and the graph then holds for that number only."""
+
+    def text(symbol: Any) -> str:
+        is_for_model = sys._getframe(1).f_code in trace
+        return repr(guard_scalar(symbol)) if is_for_model else original(symbol)
+
+    return text
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
