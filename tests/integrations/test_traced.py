@@ -179,3 +179,25 @@ def test_each_call_is_recorded_once(cudnn):
     assert sum(layer.count for layer in layers if not layer.transposed) == 3
     assert [(x.count, x.output_padding) for x in layers if x.transposed] == [(1, (1, 0))]
     assert {layer.tf32 for layer in layers} == {False if cudnn == "cuda" else None}
+
+
+def test_torch_compile_is_recorded_with_the_pass_that_enable_adds(monkeypatch):
+    """Or the workload would lack the fused problems that mode strict then asks for."""
+    passes = []
+
+    def compile_fx(model, inputs, config_patches, **_):
+        passes.append("joint_custom_pre_pass" in config_patches)
+        return model
+
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", compile_fx)
+    compiled, given = torch.compile(lambda x, w: F.conv2d(x, w).relu()), operands("cpu")
+    with mock.patch("sys._current_frames", lambda: [0]):
+        convtune.disable()
+    (recording := Recording()).start()
+    try:
+        compiled(*given)
+    finally:
+        recording.stop()
+    compiled(*given)
+
+    assert passes == [True, False]

@@ -17,6 +17,7 @@ from convtune.core.problem import Problem
 from convtune.formats.collector import LayerCollector, held_dtype
 from convtune.formats.layer import WINDOW, ConvLayer, aten_layer, is_channels_last
 from convtune.formats.request import Request
+from convtune.integrations.torch import compiling, hooks
 from convtune.integrations.torch.aten import AtenCall, Tensors, is_served, override
 from convtune.integrations.torch.dispatch import CallInfo, untraced
 from convtune.runtime import state
@@ -54,6 +55,7 @@ class Recording:
             kernel = untraced(functools.partial(self._cudnn_kernel, operator))
             library.impl(operator, kernel, "BackendSelect", with_keyset=True)
         state.call_observers.append(self._count_own)
+        compiling.install(hooks.is_enabled)
 
     def stop(self) -> None:
         if self._libraries:
