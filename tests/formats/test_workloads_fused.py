@@ -16,6 +16,7 @@ from convtune.formats.csv_file import read_csv, write_csv
 from convtune.formats.layer import ConvLayer
 from convtune.formats.request import Request
 from convtune.formats.selection import Selection
+from convtune.formats.workloads import read_workload
 from convtune.integrations.torch.recording import Recording
 
 
@@ -67,7 +68,6 @@ def test_a_fused_row_is_forward_unless_it_says_otherwise(cell):
         ({"dtype": "int8", "direction": "backward_input"}, "int8 needs direction forward"),
         ({"alignment": "3x16"}, "two powers of two from 4 to 16"),
         ({"vectored": "1"}, "vectored needs int8"),
-        ({"epilog": "relu"}, "looks like epilogue"),
     ],
 )
 def test_a_bad_value_is_refused_with_its_rule(cells, message):
@@ -116,3 +116,11 @@ def test_what_is_recorded_and_tuned_is_found_in_strict_mode(tmp_path, capsys, mo
     assert_tunes(capsys, path)
     with convtune.enabled(mode="strict", effort="quick"):
         program()
+
+
+def test_other_columns_that_resemble_the_fused_ones_are_still_passed_over(tmp_path):
+    (path := tmp_path / "old.csv").write_text("input,weight,reduction,vector\n1x4x8,4x4x3,12,8\n")
+
+    (layer,) = read_workload(str(path), Request())
+
+    assert not layer.problem("cpu").is_fused

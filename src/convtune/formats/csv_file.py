@@ -17,7 +17,7 @@ from typing import Any, TextIO
 from convtune.core.errors import InvalidWorkload
 from convtune.core.fusion import PLAIN
 from convtune.formats import spellings
-from convtune.formats.layer import ConvLayer
+from convtune.formats.layer import DETAILS, ConvLayer
 from convtune.formats.request import Request
 from convtune.formats.table import Row, error_at, find_table, is_comment
 
@@ -183,7 +183,8 @@ def _refuse_lookalike(title: str, present: Sequence[str | None]) -> None:
     if word in ("d", "depth") and _form(present) == _NUMBERS:
         raise ValueError(f"the column {title!r} is not read: 3-D layers need input and weight")
     # A short name is one letter away from too many other words.
-    absent = [column for column in _PARSERS if column not in present and len(column) > 4]
+    # Files older than the DETAILS may have a column of their own such as "reduction".
+    absent = [name for name in _PARSERS if name not in (*present, *DETAILS) and len(name) > 4]
     meant = [c for c, start in _LOOKALIKES.items() if c in absent and re.match(start, word)]
     if meant := meant or difflib.get_close_matches(word, absent, cutoff=0.85):
         raise ValueError(
