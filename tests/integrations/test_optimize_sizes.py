@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 
 import pytest
 import torch
@@ -79,6 +80,7 @@ BY_SIZE = {
     "a slice": (lambda y: y[..., :12].softmax(-1), [(2, 8, 30)], 2),
     "type": (lambda y: y if type(y.shape[2]) is int else -y, [], 3),
     "text": (lambda y: y * len(str(y.shape[2])), [], 3),
+    "text that agrees at first": (lambda y: y * {"4": 7}.get(f"{y.shape[2]}", 1), [], 3),
     "hashed": (lambda y: y * {6: 2}.get(y.shape[2], 1), [], 3),
     "strides": (lambda y: y * y.stride(2), [], 1),
 }
@@ -111,7 +113,16 @@ def timestep(y, t):
     return y + torch.tensor([t], dtype=dtype)
 
 
+def by_kind(y, k):
+    match k:
+        case int():
+            return y * k
+    return y
+
+
 BY_NUMBER = {
+    "type that agrees at first": (lambda y, k: y * k if type(k) is int else y, [1, 2], 2),
+    "match that agrees at first": (by_kind, [1, 2], 2),
     "floats": (lambda y, k: y * (1 - k) + k, [1.0, 7.5, 0.0, -3.0], 1),
     "ints": (lambda y, k: y * k + k // 2, [5, 7, 1, 0], 1),
     "an int from 1": (lambda y, k: y * (k if k > 0 else 9), [1, 2, 0], 2),
@@ -145,6 +156,18 @@ def test_a_large_model_gets_symbolic_sizes_with_its_second_size(monkeypatch):
     monkeypatch.setattr(variants, "_MOST_MODULES_AT_ONCE", 1)
 
     assert exports_after(Net(), *((image(*size),) for size in SIZES)) == 2
+
+
+def test_standard_error_is_never_swapped(capsys):
+    """Other threads write to it, and a logging handler keeps the stream that it was made with."""
+
+    def function(y):
+        print("ran" if type(y) is torch.Tensor else "traced", file=sys.stderr)
+        return y
+
+    convtune.optimize(Net(function), image(), layout=LAST)
+
+    assert "traced" in capsys.readouterr().err
 
 
 def test_no_symbol_is_left_in_the_programs_state():

@@ -16,8 +16,9 @@ from convtune.integrations.torch.freezing.capture import Captured, capture
 from convtune.integrations.torch.freezing.constants import Pool, fold_constants
 from convtune.integrations.torch.freezing.domain import Domain, is_plain_float, sizes_in
 from convtune.integrations.torch.freezing.flat import Call, FlatModel, ResultSpec
+from convtune.integrations.torch.freezing.function import as_function
 from convtune.integrations.torch.freezing.guards import Guards, Trace
-from convtune.integrations.torch.freezing.layout import as_function, choose_layout, compile_ahead
+from convtune.integrations.torch.freezing.layout import choose_layout, compile_ahead
 from convtune.integrations.torch.freezing.original import (
     are_close,
     cloned,
@@ -111,7 +112,7 @@ def _freest(
 
 
 def _check_symbolic(captured: Captured, leaves: Sequence[Any], wanted: Sequence[Any]) -> None:
-    """Python can tell a symbol from a number, as type() and str() do, and nothing notes that."""
+    """Python has more ways to tell a symbol from a number than symbolic_tracing knows of."""
     if any(size.node.hint is None for size in sizes_in(captured.graph)):
         raise CannotOptimize("a size depends on data")
     if any(nodes.calls(node, *_READ_MEMORY_ORDER) for node in captured.graph.nodes):
