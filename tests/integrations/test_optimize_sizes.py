@@ -123,6 +123,7 @@ def by_kind(y, k):
 BY_NUMBER = {
     "type that agrees at first": (lambda y, k: y * k if type(k) is int else y, [1, 2], 2),
     "match that agrees at first": (by_kind, [1, 2], 2),
+    "hasattr that agrees at first": (lambda y, k: y * k if hasattr(k, "real") else y, [1, 2], 1),
     "floats": (lambda y, k: y * (1 - k) + k, [1.0, 7.5, 0.0, -3.0], 1),
     "ints": (lambda y, k: y * k + k // 2, [5, 7, 1, 0], 1),
     "an int from 1": (lambda y, k: y * (k if k > 0 else 9), [1, 2, 0], 2),

@@ -8,6 +8,8 @@
 
 #include "moments.cuh"
 
+static_assert(STARTS_EARLY, "otherwise loads are read-only ones, which may miss this kernel's own stores");
+
 struct Parts {
   Part* data;
   Divisor set_points;

@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -96,9 +97,10 @@ def symbolic_tracing(trace: Trace) -> Iterator[None]:
             stack.callback(setattr, kind, "__repr__", kind.__repr__)
             kind.__repr__ = _guarded_repr(kind.__repr__, trace)  # type: ignore[method-assign]
         for code, variables in trace.items():
-            if "isinstance" in code.co_names and "isinstance" not in variables:
-                variables["isinstance"] = _isinstance
-                stack.callback(variables.pop, "isinstance")
+            for question in (isinstance, hasattr):
+                if (name := question.__name__) in code.co_names and name not in variables:
+                    variables[name] = functools.partial(_as_for_a_number, question)
+                    stack.callback(variables.pop, name)
         yield
 
 
@@ -109,6 +111,7 @@ def _tests_exact_types(code: CodeType) -> bool:
     steps = list(dis.get_instructions(code))
     names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
     asks = "type" in names or any(step.opname == "MATCH_CLASS" for step in steps)
+    asks |= any(step.argval == "__class__" and step.opname == "LOAD_ATTR" for step in steps)
     return asks and bool(names & _NUMBER_TYPES)
 
 
@@ -122,9 +125,9 @@ def _guarded_repr(original: Callable[[Any], str], trace: Trace) -> Callable[[Any
     return text
 
 
-def _isinstance(value: Any, kinds: Any) -> bool:
+def _as_for_a_number(question: Callable[[Any, Any], bool], value: Any, what: Any) -> bool:
     """For the model's code, which must take the same branch for a symbol as for its number."""
-    return isinstance(_STANDS_FOR.get(type(value), value), kinds)
+    return question(_STANDS_FOR.get(type(value), value), what)
 
 
 def _drop(record: logging.LogRecord) -> bool:
