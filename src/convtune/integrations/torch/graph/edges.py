@@ -65,11 +65,8 @@ def _take_slice(node: Node) -> bool:
         if min(low[at], high[at]) < 0:
             return False
     else:
-        # Its output padding may have added results beyond the last window.
-        reach = (like(operands.b).shape[axis] - 1) * layer.dilation[at] + 1
-        full = (like(operands.a).shape[axis] - 1) * layer.stride[at] + reach
         low[at] += start
-        high[at] = max(nodes.example(full - length) - low[at], 0)
+        high[at] += end
         shape = list(operands.shape)
         shape[axis] = Builder(node).plus(shape[axis], -start - end)
         node.args = tuple(operands._replace(shape=shape))
