@@ -27,6 +27,7 @@ from convtune.integrations.torch.graph.rewrite import rewrite
 _FEWEST_CHANNELS = 16  # Of a layer that gains from channels-last.
 # With these, Inductor does not call aten::convolution, where enable() waits.
 _BYPASSING = ("cpp_wrapper", "max_autotune", "max_autotune_gemm", "conv_1x1_as_mm")
+_CHANNELS_LAST = {(0, 2, 3, 1): torch.channels_last, (0, 2, 3, 4, 1): torch.channels_last_3d}
 
 
 def backend(
@@ -131,13 +132,21 @@ def _is_view(node: Node) -> bool:
 def _spell_out_copy(node: Node) -> Node:
     source = node.all_input_nodes[0]
     order: list[int] = list(node.args[1])  # type: ignore[arg-type]
-    fake, build = like(source), Builder(node)
+    fake = like(source)
     if node.target is with_strides:
         order = list(order_of(map(nodes.example, fake.shape), order))
     wanted = zip(fake.shape, fake.stride(), strides_in_order(fake.shape, order), strict=True)
     if not all(nodes.same(size, 1) or nodes.same(own, step) for size, own, step in wanted):
-        source = build(aten.permute.default, source, order)
-        source = build(aten.clone.default, source, memory_format=torch.contiguous_format)
-        source = build(aten.permute.default, source, list(map(order.index, range(len(order)))))
+        source = _copy_in_order(Builder(node), source, order)
     nodes.replace(node, source)
     return source
+
+
+def _copy_in_order(build: Builder, source: Node, order: list[int]) -> Node:
+    """Not as a view, if possible. Inductor fails on an output that is one, at sizes like n // 2."""
+    if order == sorted(order):
+        return build.add(aten.clone.default, source, memory_format=torch.contiguous_format)
+    if memory_format := _CHANNELS_LAST.get(tuple(order)):
+        return build.add(aten.clone.default, source, memory_format=memory_format)
+    dense = _copy_in_order(build, build.add(aten.permute.default, source, order), sorted(order))
+    return build.add(aten.permute.default, dense, list(map(order.index, range(len(order)))))
