@@ -60,11 +60,10 @@ def _terms(value: Node) -> dict[Node, Any]:
     terms: dict[Node, Any] = {value: "x"}
     pending = list(value.users)
     while pending and len(terms) <= _MOST_STEPS:
-        node, called = pending[0], nodes.operator_of(pending.pop(0))
-        is_pointwise = called is not None and torch.Tag.pointwise in called.tags
-        if is_pointwise and all(each in terms for each in node.all_input_nodes):
+        node = pending.pop(0)
+        if nodes.is_pointwise(node) and all(each in terms for each in node.all_input_nodes):
             given = [terms[each] if isinstance(each, Node) else each for each in node.args]
-            terms[node] = (called, *given, *node.kwargs.items())
+            terms[node] = (node.target, *given, *node.kwargs.items())
             pending += node.users
     return terms
 

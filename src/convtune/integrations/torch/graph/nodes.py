@@ -36,6 +36,11 @@ def operator_of(node: Node) -> torch_internals.OpOverload | None:
     return node.target if isinstance(node.target, torch_internals.OpOverload) else None
 
 
+def is_pointwise(node: Node) -> bool:
+    operator = operator_of(node)
+    return operator is not None and torch.Tag.pointwise in operator.tags
+
+
 def is_random(node: Node) -> bool:
     operator = operator_of(node)
     if operator is None or torch.Tag.nondeterministic_seeded not in operator.tags:

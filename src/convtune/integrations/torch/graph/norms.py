@@ -5,6 +5,7 @@ channels, in tensors of a few hundred numbers.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import operator
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from convtune.backends.kernels import pointwise
 from convtune.integrations.torch import operators
@@ -39,15 +41,18 @@ def share_statistics(graph: Graph) -> None:
     known: _Known = {}
     means: dict[_Grouping, list[Node]] = {}
     for node in list(graph.nodes) if layers else ():
+        count = len(known)
         if nodes.calls(node, aten.group_norm.default, aten.instance_norm.default):
             _spell_out(node, known)
         elif (query := _as_variance(node)) is not None:
             if grouping := _grouping(*query[:2], min(least_rank, 4)):
                 _replace_variance(node, grouping, query[2], known, means.pop(grouping, []))
-        elif nodes.calls(node, aten.mean.dim) and (
-            found := _grouping(node.args[0], node.args[1], 3)
-        ):
-            means.setdefault(found, []).append(node)
+        elif nodes.calls(node, aten.mean.dim):
+            grouping = _grouping(node.args[0], node.args[1], 3)
+            if grouping and _can_replace(like(node)):
+                means.setdefault(grouping, []).append(node)
+        if len(known) > count:  # The means that are left may come before the new statistics.
+            means.clear()
     nodes.prune(graph)
     for node in list(graph.nodes) if known else ():
         if nodes.calls(node, *nodes.RESHAPES) and (out := nodes.traced(node)) is not None:
@@ -112,7 +117,7 @@ def _channel_statistics(build: Builder, x: Node, known: _Known) -> _Pair:
         if shifted := _as_shifted(x):
             mean, variance = _channel_statistics(build, shifted[0], known)
             known[x] = (
-                build.plus(mean, build.reshape(shifted[1], -1, like(mean).shape[1])),
+                build.plus(mean, build.reshape(shifted[1], -1, int(like(x).shape[1]))),
                 variance,
             )
         elif _joins_channels(x):
@@ -200,8 +205,9 @@ def _replace_variance(
     """`means` are earlier nodes with the same groups' means."""
     is_pair = not torch.is_tensor(like(node))
     result, space = like(node)[0] if is_pair else like(node), like(grouping.image).shape[1:]
-    symbols = sum(not nodes.is_static([size]) for size in result.shape)
-    if symbols > 1 or isinstance(correction, Node) or (correction and not nodes.is_static(space)):
+    if not _can_replace(result) or isinstance(correction, Node):
+        return
+    if correction and not nodes.is_static(space):
         return
     count = math.prod(map(nodes.example, space)) // grouping.groups
     if count <= correction:
@@ -215,17 +221,27 @@ def _replace_variance(
     if is_pair:
         wanted = {user: mean if user.args[1] else variance for user in node.users}
     for old, new in (wanted | dict.fromkeys(means, mean)).items():
-        shape = [int(size) if nodes.is_static([size]) else -1 for size in like(old).shape]
-        old.replace_all_uses_with(build.cast(build.reshape(new, *shape), like(old).dtype))
+        made = build.cast(build.reshape(new, *_sizes_of(like(old))), like(old).dtype)
+        if "pinned" in old.meta:  # Or two outputs could share their memory.
+            made = build(aten.clone.default, made)
+        old.replace_all_uses_with(made)
+
+
+def _can_replace(result: torch.Tensor) -> bool:
+    """Statistics are float32, and a reshape can work out only one size."""
+    return result.itemsize <= 4 and _sizes_of(result).count(-1) <= 1
+
+
+def _sizes_of(fake: torch.Tensor) -> list[int]:
+    return [int(size) if nodes.is_static([size]) else -1 for size in fake.shape]
 
 
 def _ungroup(back: Node, image: torch.Tensor) -> None:
     """Normalises the image itself, as the view of its groups has no channels-last form."""
     build, grouped = Builder(back), nodes.traced(back.args[0])
 
-    def rebuilt(node: Any) -> Any:
-        if not isinstance(node, Node):
-            return node
+    @functools.cache
+    def rebuilt(node: Node) -> Any:
         if (fake := nodes.traced(node)) is None or fake.dim() != grouped.dim():
             raise LookupError
         if not nodes.same(fake.shape, grouped.shape):
@@ -234,15 +250,15 @@ def _ungroup(back: Node, image: torch.Tensor) -> None:
             source = node.all_input_nodes[0]
             if nodes.traced(source) is not None and nodes.same(like(source).shape, image.shape):
                 return source
-        called = nodes.operator_of(node)
-        is_pointwise = called is not None and torch.Tag.pointwise in called.tags
-        if not (is_pointwise or nodes.cast_source(node)) or nodes.is_random(node):
+        if not (nodes.is_pointwise(node) or nodes.cast_source(node)) or nodes.is_random(node):
             raise LookupError
-        return build(node.target, *map(rebuilt, node.args), **node.kwargs)
+        args, kwargs = map_arg((node.args, node.kwargs), rebuilt)
+        # A memory format is for one rank, which the image need not have.
+        return build(node.target, *args, **{k: kwargs[k] for k in kwargs if k != "memory_format"})
 
     if grouped is not None and _is_image(back) and len(back.all_input_nodes[0].users) == 1:
         with contextlib.suppress(LookupError):
-            back.replace_all_uses_with(rebuilt(back.args[0]))
+            back.replace_all_uses_with(rebuilt(back.all_input_nodes[0]))
 
 
 def _by_channel(build: Builder, node: Node, grouped: torch.Tensor, image: torch.Tensor) -> Value:
