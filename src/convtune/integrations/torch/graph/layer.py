@@ -135,14 +135,12 @@ def _recognise_gradients(node: Node) -> None:
 
 def _layer(direction: Direction, given: dict[str, Any], output: Node) -> Layer | None:
     """None for anything that is left to PyTorch."""
-    out, x, weight = fakes = [
-        nodes.traced(each) for each in (output, given["input"], given["weight"])
-    ]
+    tensors = (output, given["input"], given["weight"], given.get("bias"))
+    out, x, weight, *_ = fakes = [nodes.traced(each) for each in tensors if each is not None]
     if any(each is None or not nodes.example(each.numel()) for each in fakes):
         return None
     if x.dim() != weight.dim() or not nodes.is_static([*weight.shape, x.shape[1], out.shape[1]]):
         return None
-    fakes += [nodes.traced(bias)] if (bias := given.get("bias")) is not None else []
     if len({(each.dtype, each.device) for each in fakes}) > 1:
         return None
     if out.dtype not in arguments.DTYPES.values() or out.device.type not in ("cpu", "cuda"):

@@ -26,6 +26,7 @@ def activate_before_shuffles(graph: Graph) -> None:
             end, source = found.end, shuffle.all_input_nodes[0]
             early = Builder(shuffle).add(end.target, source, *end.args[1:], **end.kwargs)
             shuffle.replace_input_with(source, early)
+            shuffle.meta["val"] = like(end)  # A clamp can make floats of integers.
             nodes.replace(end, shuffle)
 
 

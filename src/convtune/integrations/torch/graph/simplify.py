@@ -159,6 +159,8 @@ def pin_strides(graph: Graph, outputs: Sequence[Any]) -> None:
     for node in graph.nodes:
         if nodes.calls(node, *nodes.RESHAPES):
             node.target = aten.reshape.default
+        elif nodes.calls(node, aten.view_as.default):
+            node.target = aten.reshape_as.default
 
 
 def _notices_strides(node: Node) -> bool:
