@@ -7,6 +7,7 @@ from collections import Counter
 import emulator
 import torch
 import torch.nn.functional as F
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
@@ -29,17 +30,26 @@ def pretend_kernels(monkeypatch):
     return launched
 
 
-def without_code_generation(graphs):
+def without_code_generation(graphs, trains=False):
     """A backend that gives the pass the graph which Inductor would, and then just runs that."""
 
-    def compiler(module, _):
+    def rewrite(module):
         inductor.with_pass({}, always=True)["joint_custom_pre_pass"](module.graph)
         module.graph.lint()
         module.recompile()
         graphs.append(module.code)
-        return lambda *inputs: module(*inputs)
 
-    return aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
+    def compiler(module, _):
+        if not trains:
+            rewrite(module)
+        return make_boxed_func(module.forward)
+
+    def partition(joint, *args, **kwargs):
+        rewrite(joint)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
+
+    table = select_decomp_table()
+    return aot_autograd(fw_compiler=compiler, partition_fn=partition, decompositions=table)
 
 
 def operations(code):

@@ -131,6 +131,91 @@ def test_inductors_spelling_is_recognised(name, dynamic):
     assert [found[each] for each in layers] == [wanted.get(each, 0) for each in layers]
 
 
+def mean_before_a_norm(m, x):
+    y = m.a(x)
+    return y.mean((2, 3), keepdim=True) + m.norm(y) * y.var((2, 3), correction=0, keepdim=True)
+
+
+def groups_in_channels_last(m, x):
+    groups = m.norm(m.a(x)).flatten(2).reshape(2, 4, 4, -1)
+    return groups.to(torch.bfloat16, memory_format=torch.channels_last).reshape(2, 16, -1) + 1
+
+
+def many_steps_on_groups(m, x):
+    groups = m.norm(m.a(x)).flatten(2)
+    for _ in range(20):  # Each value has two uses, so there are 2**20 paths.
+        groups = groups + groups.tanh()
+    return groups.reshape(x.shape)
+
+
+AWKWARD = {
+    "view_as": lambda m, x: m.a(x).view_as(x.flatten(1)) * 2,
+    "mean before a norm": mean_before_a_norm,
+    "groups in channels-last": groups_in_channels_last,
+    "many steps on groups": many_steps_on_groups,
+    "bias of unknown size": lambda m, x: F.conv2d(x, m.a.weight, x[x > 0][:16]),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_optimize_takes_awkward_programs(name, monkeypatch):
+    if "unknown size" in name and torch.__version__ < "2.13":
+        pytest.skip("torch.export cannot trace it")
+    monkeypatch.setenv("CONVTUNE_EFFORT", "quick")  # Which compiles no kernels for regions.
+    model, x = Block(AWKWARD[name]), image()
+
+    assert_right(convtune.optimize(model, x, layout="channels_last"), model, x)
+
+
+def test_statistics_as_outputs_keep_their_precision_and_their_own_memory(monkeypatch):
+    def statistics(m, x):
+        means = x.mean((2, 3)), x.mean((2, 3), keepdim=True)
+        return m.a(x), *means, x.var((2, 3), correction=0), x.double().var((1, 2, 3), correction=0)
+
+    monkeypatch.setenv("CONVTUNE_EFFORT", "quick")
+    model, x = Block(statistics), image()
+
+    got, wanted = convtune.optimize(model, x, layout="channels_last")(x), model(x)
+    got[1].zero_()
+
+    torch.testing.assert_close(got[2:4], wanted[2:4])
+    torch.testing.assert_close(got[4], wanted[4], rtol=1e-12, atol=0)
+
+
+def test_a_mean_with_two_symbolic_sizes():
+    def statistics(m, x):
+        y = m.a(x.flatten(0, 1))
+        return y.view(*x.shape[:3], -1).mean(-1).flatten() + y.var(2, correction=0).flatten()
+
+    model = Block(statistics, rank=1)
+    compiled = torch.compile(model, backend=without_code_generation([]), dynamic=True)
+
+    assert_right(compiled, model, torch.randn(2, 3, 16, 5))
+
+
+def test_a_slice_of_a_strided_layers_gradient_at_odd_and_even_sizes():
+    def longer(m, x):
+        return F.conv1d(torch.cat([x * 2, x[..., :2].detach()], 2), m.a.weight, None, 2, 1)
+
+    model, graphs = Block(longer, rank=1), []
+    backend = without_code_generation(graphs, trains=True)
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+
+    for more in (0, 1):
+        x = image(1, more=more, requires_grad=True)
+        got, wanted = (torch.autograd.grad(f(x).square().sum(), x) for f in (compiled, model))
+        torch.testing.assert_close(got, wanted)
+    assert len(graphs) == 1
+
+
+def test_inductor_gets_no_view_as_the_output_of_a_strided_layer():
+    model, graphs = Block(lambda m, x: F.conv2d(m.a(x), m.b.weight, stride=3)), []
+    compiled = torch.compile(model, backend=without_code_generation(graphs), dynamic=True)
+
+    assert_right(compiled, model, image())
+    assert "permute" not in operations(*graphs)
+
+
 @pytest.mark.gpu
 def test_attention_with_one_wide_head():
     def attend(m, x):
