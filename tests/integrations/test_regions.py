@@ -133,3 +133,11 @@ def test_the_kernel_compiles(capability, monkeypatch):
         as_regions(lambda x: functions(x / x.var(-1, keepdim=True)), x)(x)
 
     assert nvrtc.compile_cubin(launched[0].source(), capability)
+
+
+def test_a_negated_view_is_not_taken_for_the_plain_one(device, launched):
+    z = torch.randn(8, dtype=torch.complex64, device=device)
+    function = as_regions(lambda x: x * 2 + 1, z.imag)
+
+    for x in (z.imag, z.conj().imag):
+        assert torch.equal(function(x), x * 2 + 1)

@@ -81,7 +81,8 @@ class Region:
         tensors = inputs[: len(self._inputs)]
         addresses = [x.data_ptr() for x in tensors]
         offsets = [address % MAX_ALIGNMENT for address in addresses]
-        signature = (first.get_device(), *offsets, *[(x.shape, x.stride()) for x in tensors])
+        views = [(x.shape, x.stride(), x.is_neg()) for x in tensors]
+        signature = (first.get_device(), *offsets, *views)
         if (known := self._prepared.get(signature)) is not None:
             return known[0].run(tensors, addresses) if known[0] else self.module(*inputs)
         if settings.effort == "quick" or torch_internals.is_capturing(first.device):
