@@ -18,6 +18,7 @@ from graph_support import (
 )
 
 import convtune
+from convtune.integrations.torch.freezing import layout
 
 FUSED, WITH_STATISTICS = "fused_conv_inference", "fused_conv_statistics"
 SIZES = {1: (40,), 2: (12, 14), 3: (3, 5, 6)}
@@ -251,3 +252,16 @@ def test_folded_upsampling_keeps_a_nan_in_its_window(device, monkeypatch):
 
     assert "convolve" in optimized.code
     assert torch.equal(optimized(x).isnan(), model(x).isnan())
+
+
+@pytest.mark.parametrize(("taps", "is_timed"), [(3, False), (1, True)])
+def test_layouts_are_not_timed_for_dense_layers_on_a_gpu(taps, is_timed, device, monkeypatch):
+    monkeypatch.setenv("CONVTUNE_MODE", "tune")
+    monkeypatch.setenv("CONVTUNE_EFFORT", "quick")
+    timed = []
+    monkeypatch.setattr(layout, "_faster_layout", lambda *_: timed.append(1) or "channels_last")
+    options = {"device": device, "dtype": torch.bfloat16}
+
+    convtune.optimize(torch.nn.Conv2d(16, 16, taps, **options).eval(), image(**options))
+
+    assert bool(timed) == (is_timed or device == "cpu")

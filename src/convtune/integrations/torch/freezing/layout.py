@@ -1,6 +1,7 @@
 """Chooses the layout of a whole model: the stored one, or else the faster one."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,15 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.node import map_arg
 
 from convtune.core.layouts import LAYOUTS, Layout, in_layout
+from convtune.core.problem import THIN_CHANNELS
 from convtune.core.torch_internals import tree_leaves, tree_map_only
 from convtune.integrations.torch.dispatch import settings_in_force
 from convtune.integrations.torch.freezing.capture import Captured
 from convtune.integrations.torch.freezing.function import as_function
 from convtune.integrations.torch.freezing.original import cloned
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.builder import like
+from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import copy_of, lower
 from convtune.runtime import autotuner
 from convtune.store import layouts
@@ -25,6 +29,8 @@ from convtune.tuning.timing import timer_for
 UNTIMED_LAYOUT: Layout = "channels_last"
 _MARGIN = 0.2  # The share of a layer's time that channels-first is hoped to save, at most.
 _SAMPLES = 5
+_PRODUCTS_A_MOVE = 400  # As many as take the time of reading and writing one element.
+_MOSTLY = 0.9
 _MOST_REPEATS = 8  # More could overfill the GPU's queue of launches.
 
 
@@ -40,7 +46,7 @@ def choose_layout(
 ) -> tuple[Layout, Graph]:
     """The given one, or else the stored one, or else the faster one; and the graph in it."""
     settings, layout = settings_in_force(), given
-    if layout is None and settings.mode != "off":
+    if layout is None and settings.mode != "off" and not _is_mostly_dense(captured.graph):
         tuner = autotuner.Autotuner.of(_device_of(inputs), settings)
         key = layouts.key_of(captured.name, tuner.device, tuner.limits)
         least_effort = settings.effort if settings.mode == "tune" else "quick"
@@ -53,6 +59,20 @@ def choose_layout(
             return layout, graphs[layout]
     layout = layout or UNTIMED_LAYOUT
     return layout, lower(captured.graph, layout)
+
+
+def _is_mostly_dense(graph: Graph) -> bool:
+    """On tensor cores, a dense layer with several taps has never been faster in channels-first."""
+    dense = total = 0
+    for node, layer in layers_of(graph).items():
+        out, weight = like(node), like(operands_of(node).b)
+        products = weight.numel() // nodes.example(out.shape[1])
+        work = nodes.example(out.numel()) * max(products, _PRODUCTS_A_MOVE)
+        is_dense = layer.groups == 1 and min(weight.shape[:2]) >= THIN_CHANNELS
+        has_taps = math.prod(weight.shape[2:]) > 1
+        dense += work if is_dense and has_taps and out.is_cuda and out.itemsize == 2 else 0
+        total += work
+    return dense > _MOSTLY * total
 
 
 def _device_of(inputs: Sequence[Any]) -> torch.device:
