@@ -1,6 +1,7 @@
 """The check for memory before trials, on stand-ins for the host and for a GPU."""
 
 import math
+import platform
 from types import SimpleNamespace
 
 import pytest
@@ -116,3 +117,14 @@ def test_an_integrated_gpu_can_have_the_page_cache(is_integrated, on_host, fits,
             memory.for_trials(problem),
         ):
             pass
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps freed memory")
+def test_an_unused_result_gives_back_its_own_pages_only():
+    problem = convtune.Problem((1, 16, 256, 256), (16, 16, 1, 1), device="cpu")
+    whole = torch.ones(math.prod(problem.output) + 200)
+
+    memory.release_unused(problem, whole[100:-100])
+
+    assert whole[:100].all() and whole[-100:].all()
+    assert whole.sum() < 0.1 * len(whole)

@@ -7,6 +7,7 @@ on a CPU keeps within three times the memory of the call itself, and asks Linux 
 import contextlib
 import ctypes
 import math
+import mmap
 import platform
 import re
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ import torch
 
 from convtune.backends.base import Limits
 from convtune.core import torch_internals
+from convtune.core.arithmetic import round_up
 from convtune.core.decision import Trial
 from convtune.core.errors import NoAlgorithmWorked
 from convtune.core.problem import Problem
@@ -137,6 +139,15 @@ def release_freed(problem: Problem) -> None:
     """glibc keeps the temporaries of earlier runs, and seldom fits the next ones into them."""
     if is_tight(problem) and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def release_unused(problem: Problem, result: torch.Tensor) -> None:
+    """Gives the pages back while a plan makes its own result. They return as zeros when touched."""
+    if is_tight(problem) and platform.libc_ver()[0] == "glibc":
+        start = round_up(result.data_ptr(), mmap.PAGESIZE)
+        length = (result.data_ptr() + result.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        span = ctypes.c_void_p(start), ctypes.c_size_t(max(length, 0))
+        ctypes.CDLL(None).madvise(*span, mmap.MADV_DONTNEED)
 
 
 def host_available() -> float:

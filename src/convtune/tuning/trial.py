@@ -178,6 +178,8 @@ class Profiler:
         if (plan := candidate.plan) is None:
             return
         with self._guarding(candidate):
+            if plan.allocates_result:
+                memory.release_unused(self.case.problem, self.case.operands.out)
             guess = candidate.host_seconds or _FIRST_HOST_GUESS
             sample = self._undisturbed_sample(plan, repeats, guess)
             # The least, as a plan that waits for the device would make each wait longer.
