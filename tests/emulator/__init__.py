@@ -19,6 +19,12 @@ from convtune.launch.program import Call, Pointer, Program
 HERE = Path(__file__).parent
 PRELUDES = ("hopper", "queue", "functions")
 FAULTS = {1: "out of bounds", 2: "misaligned", 3: "deadlock", 4: "shared memory overrun"}
+FLAGS = (
+    *("-std=c++20", "-shared", "-fPIC", "-fwrapv", "-w", "-pipe"),
+    *("-fvisibility-inlines-hidden", "-fno-gnu-unique", "-Wl,-Bsymbolic"),
+)
+# Building takes longer than running. The libraries that a kernel needs come with the runtime.
+KERNEL_FLAGS = ("-O0", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables")
 
 
 @functools.cache
@@ -29,18 +35,9 @@ def _folder():
 
 
 @functools.cache
-def _build(source, level):
+def _build(source, *flags):
     path = _folder() / f"{hashlib.sha256(source.encode()).hexdigest()[:16]}.so"
-    flags = [
-        level,
-        "-std=c++20",
-        "-shared",
-        "-fPIC",
-        "-fwrapv",
-        "-w",
-        "-fvisibility-inlines-hidden",
-    ]
-    command = ["g++", *flags, "-fno-gnu-unique", "-Wl,-Bsymbolic", "-x", "c++", "-", "-o", path]
+    command = ["g++", *FLAGS, *flags, "-x", "c++", "-", "-o", path]
     done = subprocess.run(command, input=source, text=True, capture_output=True)
     assert done.returncode == 0, done.stderr[:3000]
     return path
@@ -65,7 +62,8 @@ def _library(launch):
     headers = ["intrinsics.h", *twins]
     intrinsics = "".join((HERE / name).read_text() for name in headers)
     source = "\n".join([launch.source(intrinsics), *checks, entry])
-    return ctypes.CDLL(_build(source, "-O0"))
+    _runtime()
+    return ctypes.CDLL(_build(source, *KERNEL_FLAGS))
 
 
 def _entry(library):

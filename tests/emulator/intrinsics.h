@@ -21,6 +21,7 @@ void emulator_finish_copies();
 void emulator_barrier();
 // Waits for the warp, and returns the 8 words that each of its lanes has passed.
 const unsigned long* emulator_exchange(const unsigned long* words);
+void emulator_multiply(void* sums, const unsigned* a, const unsigned* b, int chunks, int kind);
 unsigned emulator_narrow(float value, bool bfloat16);
 float emulator_widen(unsigned bits, bool bfloat16);
 }
@@ -160,24 +161,8 @@ inline void load_matrices(unsigned* words, const void* row) {
 
 template <class Sum>
 inline void multiply_chunks(Sum* sums, const unsigned* a, const unsigned* b, int chunks) {
-  unsigned long own[8] = {};
-  for (int i = 0; i < 2 * chunks; ++i) own[i] = a[i];
-  for (int i = 0; i < chunks; ++i) own[4 + i] = b[i];
-  const unsigned long* lanes = emulator_exchange(own);
-  const int lane = threadIdx.x % 32;
-  for (int i = 0; i < 4; ++i) {
-    for (int k = 0; k < 4 * chunks; ++k) {
-      const unsigned left = lanes[8 * (lane / 4 * 4 + k % 4) + k / 4 * 2 + i / 2];
-      const unsigned right = lanes[8 * ((lane % 4 * 2 + i % 2) * 4 + k % 4) + 4 + k / 4];
-      if constexpr (IS_INT8) {
-        using Byte = signed char;
-        for (int shift = 0; shift < 32; shift += 8) sums[i] += Byte(left >> shift) * Byte(right >> shift);
-      } else {
-        sums[i] += IS_FLOAT32 ? __uint_as_float(left) * __uint_as_float(right)
-                              : widen(left, 0) * widen(right, 0) + widen(left, 1) * widen(right, 1);
-      }
-    }
-  }
+  static_assert(__is_same(Sum, int) == IS_INT8 && __is_same(Sum, float) != IS_INT8);
+  emulator_multiply(sums, a, b, chunks, IS_INT8 ? 3 : IS_FLOAT32 ? 2 : IS_BFLOAT16);
 }
 
 template <class Sum>

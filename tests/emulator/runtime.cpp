@@ -1,5 +1,8 @@
 // The scheduler and the memory checks behind intrinsics.h.
 
+#undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
+
+#include <setjmp.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -37,12 +40,12 @@ struct Product {
 };
 
 struct Thread {
-  ucontext_t context;
+  jmp_buf context;
   std::unique_ptr<char[]> stack{new char[STACK_BYTES]};
   std::vector<Copy> copies;
   std::vector<Product> products;
   long barriers, exchanges, groups;
-  bool done;
+  bool done, is_resumable;
 };
 
 struct Warp {
@@ -54,11 +57,31 @@ alignas(128) char shared[(228 << 10) + GUARD_BYTES];
 Thread threads[1024];
 Warp warps[32];
 std::vector<Buffer> buffers;
-ucontext_t scheduler;
+jmp_buf scheduler;
 void (*kernel)(const void* const*);
 const void* const* arguments;
 long released_barriers, progress;
 int fault;
+
+// Unlike swapcontext, it makes no system call.
+__attribute__((noipa)) void switch_to(jmp_buf next, jmp_buf own) {
+  if (!_setjmp(own)) _longjmp(next, 1);
+}
+
+const std::vector<float> HALVES = [] {
+  std::vector<float> values(1 << 16);
+  for (int bits = 0; bits < 1 << 16; ++bits) {
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                                      : std::ldexp(fraction + (exponent ? 1024.0f : 0), std::max(exponent, 1) - 25);
+    values[bits] = bits >> 15 ? -size : size;
+  }
+  return values;
+}();
+
+inline float widen(uint16_t bits, bool bfloat16) {
+  return bfloat16 ? std::bit_cast<float>(unsigned(bits) << 16) : HALVES[bits];
+}
 
 }  // namespace
 
@@ -68,7 +91,7 @@ struct Index {
   int x;
 } threadIdx, blockIdx, blockDim;
 
-static void yield() { swapcontext(&threads[threadIdx.x].context, &scheduler); }
+static void yield() { switch_to(scheduler, threads[threadIdx.x].context); }
 
 char* emulator_shared() { return shared; }
 
@@ -110,12 +133,30 @@ const unsigned long* emulator_exchange(const unsigned long* words) {
   return warp.words[own % 2];
 }
 
-float emulator_widen(unsigned bits, bool bfloat16) {
-  if (bfloat16) return std::bit_cast<float>(bits << 16);
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
-                                    : std::ldexp(fraction + (exponent ? 1024.0f : 0), std::max(exponent, 1) - 25);
-  return bits >> 15 ? -size : size;
+float emulator_widen(unsigned bits, bool bfloat16) { return widen(bits, bfloat16); }
+
+// A warp's matrix product. Kinds are float16, bfloat16, float32 and int8.
+void emulator_multiply(void* sums, const unsigned* a, const unsigned* b, int chunks, int kind) {
+  unsigned long own[8] = {};
+  std::copy(a, a + 2 * chunks, own);
+  std::copy(b, b + chunks, own + 4);
+  const unsigned long* lanes = emulator_exchange(own);
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 4 * chunks; ++k) {
+      const unsigned left = lanes[8 * (lane / 4 * 4 + k % 4) + k / 4 * 2 + i / 2];
+      const unsigned right = lanes[8 * ((lane % 4 * 2 + i % 2) * 4 + k % 4) + 4 + k / 4];
+      if (kind == 3) {
+        for (int shift = 0; shift < 32; shift += 8) {
+          static_cast<int*>(sums)[i] += int8_t(left >> shift) * int8_t(right >> shift);
+        }
+      } else {
+        static_cast<float*>(sums)[i] +=
+            kind == 2 ? std::bit_cast<float>(left) * std::bit_cast<float>(right)
+                      : widen(left, kind) * widen(right, kind) + widen(left >> 16, kind) * widen(right >> 16, kind);
+      }
+    }
+  }
 }
 
 unsigned emulator_narrow(float value, bool bfloat16) {
@@ -154,12 +195,11 @@ static std::array<float, 32> read_column(uint64_t descriptor, int column, bool b
     const int place = top + row / 8 * stride + row % 8 * row_bytes;
     const char* element = shared + (place ^ (place >> 3 & (row_bytes - 16)));
     if (element >= buffers.back().start + buffers.back().bytes) fault = OUT_OF_BOUNDS;
-    else values[row] = emulator_widen(*reinterpret_cast<const uint16_t*>(element), bfloat16);
+    else values[row] = widen(*reinterpret_cast<const uint16_t*>(element), bfloat16);
   }
   return values;
 }
 
-// Kinds are float16, bfloat16, float32 and int8.
 static std::array<float, 32> read_row(const Product& product, uint64_t start, int row) {
   if (product.is_transposed) return read_column(start, row, product.kind);
   std::array<float, 32> values = {};
@@ -167,8 +207,8 @@ static std::array<float, 32> read_row(const Product& product, uint64_t start, in
   for (int i = 0; i < 32 / size; ++i) {
     const int place = start + row * product.row_bytes + i * size;
     unsigned bits = 0;
-    std::memcpy(&bits, shared + (place ^ (place >> 3 & (product.row_bytes - 16))), size);
-    values[i] = size == 4 ? std::bit_cast<float>(bits) : size == 1 ? int8_t(bits) : emulator_widen(bits, product.kind);
+    std::memcpy(&bits, shared + (place ^ (place >> 3 & (product.row_bytes - 16))), sizeof bits);
+    values[i] = size == 4 ? std::bit_cast<float>(bits) : size == 1 ? int8_t(bits) : widen(bits, product.kind);
   }
   return values;
 }
@@ -192,10 +232,23 @@ void emulator_wait_for_products(int running) {
   });
 }
 
+// A thread that has ended waits here for the next block.
 static void enter() {
-  kernel(arguments);
-  threads[threadIdx.x].done = true;
-  ++progress;
+  for (;; yield()) {
+    kernel(arguments);
+    threads[threadIdx.x].done = true;
+    ++progress;
+  }
+}
+
+__attribute__((noipa)) static void start(Thread& thread) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {thread.stack.get(), 0, STACK_BYTES};
+  context.uc_link = nullptr;
+  makecontext(&context, enter, 0);
+  thread.is_resumable = true;
+  if (!_setjmp(scheduler)) setcontext(&context);
 }
 
 // Each warp runs as far as it can before the next one starts, so a missing barrier shows.
@@ -205,11 +258,8 @@ static void run_block() {
     Thread& thread = threads[t];
     thread.copies.clear();
     thread.products.clear();
+    thread.is_resumable = thread.done;  // A fault leaves threads in the middle of a kernel.
     thread.groups = thread.barriers = thread.exchanges = thread.done = warps[t / 32].arrivals = 0;
-    getcontext(&thread.context);
-    thread.context.uc_stack = {thread.stack.get(), 0, STACK_BYTES};
-    thread.context.uc_link = &scheduler;
-    makecontext(&thread.context, enter, 0);
   }
   for (released_barriers = 0; fault == NONE; ++released_barriers) {
     const auto is_parked = [](const Thread& t) { return t.done || t.barriers > released_barriers; };
@@ -219,7 +269,10 @@ static void run_block() {
         for (long before = -1; before != progress;) {
           before = progress;
           for (threadIdx.x = first; threadIdx.x < std::min(first + 32, count); ++threadIdx.x) {
-            if (!is_parked(threads[threadIdx.x])) swapcontext(&scheduler, &threads[threadIdx.x].context);
+            Thread& thread = threads[threadIdx.x];
+            if (is_parked(thread)) continue;
+            if (thread.is_resumable) switch_to(thread.context, scheduler);
+            else start(thread);
           }
         }
       }
