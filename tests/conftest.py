@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import runpy
 import subprocess
@@ -21,9 +22,23 @@ IDLE_CPU = Path(__file__).with_name("idle_cpu")
 def pytest_configure(config):
     if hasattr(config, "workerinput"):  # The workers of pytest-xdist share the cores.
         torch.set_num_threads(1)
+    if not torch.cuda.is_available():
+        # Inductor's own loops are not under test. Scalar ones need no trial builds and few headers.
+        os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     # Or the default hooks would depend on when a build in the background happens to end.
     with contextlib.suppress(convtune.ConvtuneError):
         native.load(Settings())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What the test modules import lasts to the end, so the garbage collector can pass over it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
