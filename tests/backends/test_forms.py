@@ -243,13 +243,15 @@ def test_a_stored_form_keeps_the_chain_that_it_was_checked_with(fate, store):
 
 
 def test_pieces_share_their_workspace(device):
-    problem = Problem((16, 32, 64, 64), (32, 32, 3, 3), padding=1, dtype="bfloat16", device=device)
+    size, kibibytes = (64, 4096) if device == "cuda" else (16, 256)  # As much as the input takes.
+    shapes = (16, 32, size, size), (32, 32, 3, 3)
+    problem = Problem(*shapes, padding=1, dtype="bfloat16", device=device)
 
     with favouring("cudnn", "im2col"):
-        trial = convtune.profile(problem, "split", workspace_limit="4MiB")
+        trial = convtune.profile(problem, "split", workspace_limit=f"{kibibytes}KiB")
 
     assert trial.ok
-    assert trial.workspace_bytes <= 4 << 20
+    assert trial.workspace_bytes <= kibibytes << 10
 
 
 @pytest.mark.parametrize(
