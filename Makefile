@@ -14,8 +14,10 @@ CPU_TORCH := torch==2.13.0
 run: $(VENV)/.installed
 	$(VENV)/bin/convtune tune $(ARGS)
 
+# Without bytecode on disk, each of the tests' many subprocesses would compile convtune anew.
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(VENV)/bin/python -m pytest \
+		--numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 # Needs a GPU and the CUDA toolkit. Without PyTorch's allocator, each tensor has its own bounds.
 sanitize: $(VENV)/.installed-dev
