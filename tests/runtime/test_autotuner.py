@@ -287,12 +287,12 @@ def slow_default(monkeypatch):
     clock, lengths = Time(), []
 
     def slowly(real, position):
-        def run(*arguments):
+        def run(*arguments, **options):
             is_ours = not reentrancy.is_inside_convtune() or watch.current() is not watch._IDLE
             if is_ours and arguments[0].dtype == torch.float32:  # Exact results are in float64.
                 lengths.append(arguments[position].shape[-1])
             clock.now += not reentrancy.is_inside_convtune()
-            return real(*arguments)
+            return real(*arguments, **options)
 
         return run
 
