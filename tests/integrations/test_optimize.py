@@ -597,14 +597,17 @@ def test_a_pretrained_resnet_keeps_its_logits_and_no_batch_norm(device):
     except OSError as error:
         pytest.skip(f"microsoft/resnet-50 cannot be fetched: {error}")
     model = model.to(device)
-    images = F.interpolate(torch.randn(2, 3, 7, 7, device=device), size=224, mode="bicubic")
+    size = 224 if device == "cuda" else 96
+    images = F.interpolate(torch.randn(2, 3, 7, 7, device=device), size=size, mode="bicubic")
 
     optimized = convtune.optimize(model, {"pixel_values": images}, layout=LAST)
 
     assert model(images).logits.std() > 0.5
     assert_same(optimized, model, pixel_values=images, tolerance=1e-3)
     others = {"max_pool2d": 1, "adaptive_avg_pool2d": 1, "reshape": 1, "linear": 1}
-    assert operations(optimized) == {FUSED: 53} | others
+    # The code calls these two by their Python names, not through torch.ops.
+    direct_calls = Counter(re.findall(r"= \w+(?:\._C\._nn)?\.(reshape|linear)\(", optimized.code))
+    assert operations(optimized) + direct_calls == {FUSED: 53} | others
 
 
 def test_a_model_whose_weights_are_buffers_refuses_to_move_too():

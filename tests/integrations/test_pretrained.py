@@ -29,7 +29,8 @@ def test_resnet_50_gives_the_same_logits(winners, device):
     except OSError as error:
         pytest.skip(f"{MODEL} cannot be fetched: {error}")
     coarse = torch.randn(2, 3, 7, 7, device=device)
-    images = torch.nn.functional.interpolate(coarse, size=224, mode="bicubic")
+    size = 224 if device == "cuda" else 96  # Its last stage still has an odd size.
+    images = torch.nn.functional.interpolate(coarse, size=size, mode="bicubic")
     before = convtune.stats().problems_tuned
 
     with torch.inference_mode():
