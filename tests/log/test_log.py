@@ -285,7 +285,7 @@ def test_processes_append_at_once(log):
 import sys
 from pathlib import Path
 from unittest import mock
-for name in ("decision", "hardware", "log.failed", "store.key"):
+for name in ("core.decision", "core.hardware", "core.problem", "store.key"):
     sys.modules[f"convtune.{name}"] = mock.MagicMock()
 from convtune.log.writer import append
 print(flush=True)
