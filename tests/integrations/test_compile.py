@@ -41,8 +41,10 @@ def test_the_entry_point_names_the_backend():
 def test_no_option_of_inductor_bypasses_it(option, device, lowered, monkeypatch):
     model, x = small(lambda m, x: F.conv2d(x, m.a.weight[..., :1, :1].clone()).relu(), device)
     monkeypatch.setattr("convtune.runtime.state.observers", [(served := []).append])
+    # The wrapper is built only once, so precompiling its headers would not pay.
+    sooner = {"cpp_cache_precompile_headers": False} if option == "cpp_wrapper" else {}
 
-    with convtune.enabled(), config.patch({option: True}):
+    with convtune.enabled(), config.patch({option: True} | sooner):
         assert_right(torch.compile(model), model, x)
 
     assert [layer.activation for layer in lowered] == ["relu"]
