@@ -275,6 +275,12 @@ def quick_and_guarded_symbols() -> Iterator[None]:
         yield
 
 
+def assume_constant_result(function: Callable[..., int]) -> Callable[..., int]:
+    """As torch.compiler's, but without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def guard_compiled_code(holds: Callable[[], bool], reason: str) -> None:
     """While torch.compile traces: its result is used only as long as `holds` says so."""
     import torch._dynamo.guards

@@ -51,7 +51,7 @@ def _described(leaf: Any) -> Any:
     return guard_scalar(leaf) if isinstance(leaf, int | float) else leaf
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch_internals.assume_constant_result
 def _index(name: str, blank: Call | None, autocast: Autocast, described: list[Any]) -> int:
     variants = by_name[name]
     structure = None if blank is None else tree_flatten(blank)[1]
