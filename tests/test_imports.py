@@ -11,9 +11,10 @@ import convtune
 LAYERS = [
     "__main__",
     "cli",
-    "report",
     "bench",
     "__init__",
+    "comparison",
+    "report",
     "jax",
     "tensorflow_style",
     "functional",

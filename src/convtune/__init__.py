@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         tune,
         unregister,
     )
+    from convtune.comparison.function import compare
     from convtune.core.decision import Decision, Trial
     from convtune.core.fusion import Epilogue, Prologue, Reductions
     from convtune.core.problem import Problem
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command line can answer without loading PyTorch.
 _HOMES = {
+    "comparison.function": ("compare",),
     "core.decision": ("Decision", "Trial"),
     "core.fusion": ("Epilogue", "Prologue", "Reductions"),
     "functional": ("conv", "conv_transpose", "fused_conv"),
@@ -79,6 +81,7 @@ __all__ = [
     "Unsupported",
     "__version__",
     "algorithms",
+    "compare",
     "conv",
     "conv_transpose",
     "disable",

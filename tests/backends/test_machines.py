@@ -25,7 +25,7 @@ from convtune.core.errors import LibraryError
 from convtune.core.hardware import hardware_of
 from convtune.core.settings import Settings
 from convtune.distributed import messages
-from convtune.integrations.torch.aten import is_modelled
+from convtune.integrations.torch.aten import why_not_modelled
 from convtune.launch import driver, nvrtc
 from convtune.launch.program import Call
 from convtune.runtime import seeds
@@ -264,7 +264,7 @@ def test_there_pytorch_runs_and_what_is_tuned_on_request_is_not_stored(broken, s
     tensor = SimpleNamespace(dtype=torch.float16, is_cuda=True, device=GPU)
 
     with pytest.warns(convtune.ConvtuneWarning, match=broken) as warnings:
-        assert not is_modelled([tensor])
+        assert "convtune doctor" in why_not_modelled([tensor])
         assert isinstance(tuner(GPU).serve(DEPTHWISE, may_defer=True).plan, StockPlan)
         assert tuner(GPU).cache.put(decision_for(DEPTHWISE), tuner(GPU).limits).decision.best.ok
 

@@ -100,9 +100,22 @@ def candidate(parser: argparse.ArgumentParser) -> None:
 
 
 def program(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS...]"
     help = "the program and its arguments; every flag after its name is its own"
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help=help)
     parser.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
+
+
+def compare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The program runs several times, and has its effects each time."
+    help = "how many steps each run times; default: as many as take a second, from 5 to 200"
+    parser.add_argument("--steps", type=int, metavar="N", help=help)
+    help = "how many timed runs each side gets; default: 3"
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help=help)
+    parser.add_argument("--html", type=path, metavar="FILE", help="also write a page")
+
+
+def run(parser: argparse.ArgumentParser) -> None:
     help = "tune nothing, and write the program's convolutions to FILE as a workload"
     parser.add_argument("--record", type=path, metavar="FILE", help=help)
     parser.add_argument(

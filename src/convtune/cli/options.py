@@ -42,9 +42,9 @@ def device_of(options: Namespace) -> torch.device:
     return device
 
 
-def check_not_an_input(output: Path, inputs: Iterable[str | Path]) -> None:
+def check_not_an_input(output: Path, inputs: Iterable[str | Path], flag: str = "--output") -> None:
     if os.path.realpath(output) in map(os.path.realpath, inputs):
-        raise UsageError(f"--output {output} would overwrite an input")
+        raise UsageError(f"{flag} {output} would overwrite an input")
 
 
 def layers_of(options: Namespace) -> list[ConvLayer]:

@@ -38,6 +38,8 @@ def build_parser() -> argparse.ArgumentParser:
             add(added)
         return added
 
+    purpose = "time a PyTorch program without and with convtune"
+    command("compare", purpose, flags.program, flags.compare, flags.json, flags.settings)
     measuring = (flags.workloads_and_device, flags.json, flags.selection, flags.settings)
     command(
         "tune",
@@ -57,10 +59,8 @@ def build_parser() -> argparse.ArgumentParser:
         flags.settings,
     )
     command("bench", "time convtune beside PyTorch and the floor", *measuring, flags.bench)
-    run = command(
-        "run", "run an unchanged PyTorch program, tuned", flags.program, flags.settings, flags.log
-    )
-    run.usage = "%(prog)s [FLAGS] (SCRIPT | -m MODULE) [ARGS...]"
+    purpose = "run an unchanged PyTorch program, tuned"
+    command("run", purpose, flags.program, flags.run, flags.settings, flags.log)
     command(
         "shapes",
         "print a workload's convolutions as CSV",

@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 
 from convtune.cli.options import check_not_an_input
@@ -17,16 +18,11 @@ from convtune.report.results import Totals
 
 def execute(options: Namespace) -> int:
     path: Path = options.output.expanduser()
-    _check_writable(path, options)
+    check_writable("--output", path, [*(options.sources or ()), *options.workloads])
     report, code = gather(options, both_layouts=options.both_layouts)
     # Only the last part of a path, as a page gets passed around.
     names = ", ".join(Path(workload).name for workload in options.workloads)
-    page = render(report, options.title or names or "Convolutions")
-    try:
-        with replacing(path) as draft:
-            draft.write_text(page, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        raise UsageError(f"--output {path} cannot be written: {error.strerror}") from None
+    write_page("--output", path, render(report, options.title or names or "Convolutions"))
     if options.json:
         print_json({"page": str(path)} | overview(report))
         return code
@@ -41,13 +37,21 @@ def execute(options: Namespace) -> int:
     return code
 
 
-def _check_writable(path: Path, options: Namespace) -> None:
+def write_page(flag: str, path: Path, page: str) -> None:
+    try:
+        with replacing(path) as draft:
+            draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UsageError(f"{flag} {path} cannot be written: {error.strerror}") from None
+
+
+def check_writable(flag: str, path: Path, inputs: Iterable[str | Path]) -> None:
     """Before any tuning, which may take minutes."""
-    check_not_an_input(path, [*(options.sources or ()), *options.workloads])
+    check_not_an_input(path, inputs, flag)
     # Path's methods raise on a name that is too long; these answer False.
     exists, is_file, is_folder = os.path.exists, os.path.isfile, os.path.isdir
     if exists(path) and not is_file(path):
-        raise UsageError(f"--output {path} cannot be written: it is not a regular file")
+        raise UsageError(f"{flag} {path} cannot be written: it is not a regular file")
     folder = next(parent for parent in path.absolute().parents if exists(parent))
     if not (is_folder(folder) and os.access(folder, os.W_OK)):
-        raise UsageError(f"--output {path} cannot be written: {folder} is no writable folder")
+        raise UsageError(f"{flag} {path} cannot be written: {folder} is no writable folder")

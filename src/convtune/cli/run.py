@@ -7,7 +7,7 @@ import pkgutil
 import runpy
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -30,17 +30,27 @@ from convtune.runtime.state import Stats
 
 
 def execute(options: Namespace) -> int:
-    argv = options.program[1:] if options.program[:1] == ["--"] else options.program
-    if not argv:
-        raise UsageError("run needs a script, or -m and a module (see convtune run --help)")
-    if not options.module and not os.access(argv[0], os.R_OK):
-        raise UsageError(f"{argv[0]}: there is no such script, or it cannot be read")
+    argv = program_of(options)
     finish = _start(options, argv[0])
     # Registered before the program's own handlers, so it runs after them and after its threads.
     atexit.register(_at_exit, os.getpid(), finish)
-    sys.argv = argv
+    return run_program(argv, options.module)
+
+
+def program_of(options: Namespace) -> list[str]:
+    argv: list[str] = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not argv:
+        name = options.command
+        raise UsageError(f"{name} needs a script, or -m and a module (see convtune {name} --help)")
+    if not options.module and not os.access(argv[0], os.R_OK):
+        raise UsageError(f"{argv[0]}: there is no such script, or it cannot be read")
+    return argv
+
+
+def run_program(argv: Sequence[str], is_module: bool) -> int:
+    sys.argv = list(argv)
     try:
-        (_run_module if options.module else _run_path)(argv[0])
+        (_run_module if is_module else _run_path)(argv[0])
     except (Exception, KeyboardInterrupt) as error:
         frames = _programs_frames(error.__traceback__)
         if frames is None and isinstance(error, ImportError):  # It never started.

@@ -5,6 +5,7 @@ import ctypes
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -25,6 +26,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_seconds_apart = 0.0
 
 
 def is_inside_convtune() -> bool:
@@ -53,11 +55,22 @@ def apart() -> Iterator[None]:
     with signals_relayed(), contextlib.ExitStack() as stack:
         stack.callback(setattr, _thread, "is_apart", False)
         _thread.is_apart = True
+        stack.callback(_count_time_since, time.perf_counter())
         if is_profiled():  # One event, or the time would count as the convolution's own.
             stack.enter_context(torch_internals.profiler_event(_PROFILE_LABEL))
             stack.enter_context(unprofiled())
         with torch_internals.without_modes():
             yield
+
+
+def seconds_apart() -> float:
+    """How long this process has kept the program waiting so far, for look-ups and tuning."""
+    return _seconds_apart
+
+
+def _count_time_since(started: float) -> None:
+    global _seconds_apart
+    _seconds_apart += time.perf_counter() - started
 
 
 def is_profiled() -> bool:

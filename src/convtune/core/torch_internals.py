@@ -281,6 +281,13 @@ def assume_constant_result(function: Callable[..., int]) -> Callable[..., int]:
     return function
 
 
+def never_compile_alone(function: Callable[..., Any]) -> None:
+    """torch.compile starts no graph at this function, but may trace into it and its callees."""
+    frames = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
 def guard_compiled_code(holds: Callable[[], bool], reason: str) -> None:
     """While torch.compile traces: its result is used only as long as `holds` says so."""
     import torch._dynamo.guards

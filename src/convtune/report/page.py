@@ -29,7 +29,7 @@ _FILTERS: dict[str, Any] = {
 }
 
 
-def render(report: Report, title: str) -> str:
+def fill(template: str, **values: object) -> str:
     jinja = jinja2.Environment(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
@@ -38,13 +38,18 @@ def render(report: Report, title: str) -> str:
         finalize=_printable,
     )
     jinja.filters |= _FILTERS
+    page = jinja.from_string(_asset(template))
+    return page.render(version=__version__, style=_asset("page.css"), **values)
+
+
+def render(report: Report, title: str) -> str:
     results = sorted(report.run.results, key=lambda result: -result.total_before)
     above_floor = [result for result in results if result.floor and result.after > result.floor]
     above_floor.sort(key=lambda r: r.layer.count * (r.after - (r.floor or 0)), reverse=True)
     script = _asset("page.js")
-    return jinja.from_string(_asset("page.html")).render(
+    return fill(
+        "page.html",
         title=title,
-        version=__version__,
         run=report.run,
         rates=report.rates,
         missing=report.missing,
@@ -55,7 +60,6 @@ def render(report: Report, title: str) -> str:
         advice=advise(report),
         has_other_layout=any(in_other_layout(result.problem) for result in results),
         gaps=above_floor[:_MOST_GAPS],
-        style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )

@@ -33,6 +33,8 @@ _stats = Stats()
 _enabled: Settings | None = None
 _on_change: list[Callable[[], object]] = []
 
+# Set by compare for its side without convtune, on which optimize and the backend stand aside too.
+is_baseline = False
 # Told of each decision that a convolution is about to be run by, new or stored.
 observers: list[Callable[[Decision], object]] = []
 # Given the CallInfo of each call of convtune's own operators that Python answers: in mode off, all.

@@ -118,7 +118,7 @@ class AtenCall:
         unmodelled = CallInfo((), is_aten=True)
         pairs = list(zip(self._roles(), results, strict=False))
         made = [result for role, result in pairs if role]
-        if not made or not is_modelled([*(t for t in self.operands if t is not None), *made]):
+        if not made or why_not_modelled([*(t for t in self.operands if t is not None), *made]):
             return unmodelled
         used = [self.operands[i] for role, _ in pairs if role for i in (role.a, role.b)]
         # Of the layouts that the results have, the one in which the least needs copying first.
@@ -219,14 +219,16 @@ def override(kernel: Callable[..., Any], key: str) -> torch.library.Library:
     return library
 
 
-def is_modelled(tensors: Sequence[torch.Tensor]) -> bool:
+def why_not_modelled(tensors: Sequence[torch.Tensor]) -> str | None:
     first = tensors[0]
     if first.dtype not in arguments.DTYPES.values():
-        return False
-    if first.is_cuda and not (
-        torch_internals.is_cudnn_enabled() and platforms.can_tune(first.device)
-    ):
-        return False
+        return f"convtune does not tune {first.dtype}"
+    if first.is_cuda and not torch_internals.is_cudnn_enabled():
+        return "torch.backends.cudnn.enabled is False"
+    if first.is_cuda and not platforms.can_tune(first.device):
+        return "convtune cannot tune on this GPU: see convtune doctor"
     if first.is_cpu and first.dtype == torch.float32 and not torch_internals.cpu_conv_is_exact():
-        return False
-    return all((t.dtype, t.device) == (first.dtype, first.device) and t.numel() for t in tensors)
+        return "the program lets oneDNN round float32 operands"
+    if not all((t.dtype, t.device) == (first.dtype, first.device) for t in tensors):
+        return "its operands differ in dtype or device"
+    return None if all(t.numel() for t in tensors) else "it is empty"

@@ -9,6 +9,7 @@ from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from convtune.core import torch_internals
 from convtune.core.errors import InvalidProblem, Unsupported
+from convtune.runtime import state
 
 Scale = float | torch.Tensor
 _Result = TypeVar("_Result")
@@ -70,7 +71,7 @@ def is_left_to_pytorch(
 ) -> bool:
     if (obstacle := _obstacle(x, dtypes)) and algorithm not in (None, "default", "pytorch"):
         raise Unsupported(f"{algorithm} cannot run {obstacle}: only PyTorch can")
-    return obstacle is not None
+    return obstacle is not None or (state.is_baseline and x.is_floating_point())
 
 
 def _obstacle(x: torch.Tensor, dtypes: Collection[torch.dtype]) -> str | None:

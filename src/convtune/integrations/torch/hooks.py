@@ -64,6 +64,10 @@ def is_enabled() -> bool:
     return _is_active(state.enabled_settings())
 
 
+def are_in_python() -> bool:
+    return bool(_in_python)
+
+
 @contextlib.contextmanager
 def enabled(**settings: object) -> Iterator[None]:
     """Like enable(), until the block ends; then whatever held before holds again."""
@@ -85,6 +89,8 @@ def _is_active(settings: Settings | None) -> bool:
 
 def _switch_to(settings: Settings | None, new_scope: object = None) -> None:
     global _cpu_calls
+    if settings and state.is_baseline:
+        settings = settings.updated(mode="off")
     active = _is_active(settings)
     with reentrancy.signals_relayed():
         launcher = native.for_settings(settings) if settings and active else None

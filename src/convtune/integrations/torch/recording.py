@@ -4,7 +4,7 @@ import functools
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +43,8 @@ class _Call(NamedTuple):
 class Recording:
     """Sees every thread's calls from start() to stop(). It cannot be used beside enable()."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_call: Callable[[AtenCall, Tensors], object] | None = None) -> None:
+        self._on_call = on_call
         self._calls: Counter[_Call | Problem] = Counter()
         self._lock = threading.Lock()
         self._libraries: list[torch.library.Library] = []
@@ -96,6 +97,8 @@ class Recording:
     def _count(self, call: AtenCall, results: Tensors) -> None:
         if torch_internals.is_tracing():  # Such a call is never tuned, and its sizes are tensors.
             return
+        if self._on_call:
+            self._on_call(call, results)
         input, weight = call.operands[call.weight_at - 1 : call.weight_at + 1]
         if call.is_backward:
             wanted = call.arguments[-1]

@@ -22,6 +22,7 @@ from convtune.integrations.torch.freezing.variants import (
     current_autocast,
     under,
 )
+from convtune.runtime import state
 
 _captured: dict[int, Frozen] = {}  # Never dropped: a CUDA graph points to their constants.
 
@@ -95,6 +96,8 @@ class OptimizedModel(torch.nn.Module):
         return self._variants.model
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if state.is_baseline:
+            return self._run_original(args, kwargs)
         find = self._find_and_check
         if torch.compiler.is_dynamo_compiling():
             if (index := index_while_compiling(self._variants, (args, kwargs))) >= 0:
@@ -103,11 +106,14 @@ class OptimizedModel(torch.nn.Module):
             find = self._find_untraced
         frozen, leaves = find(args, kwargs)
         if frozen is None:
-            with torch.no_grad(), under(self._autocast()):
-                return self._variants.model(*args, **kwargs)
+            return self._run_original(args, kwargs)
         with torch.no_grad(), torch_internals.without_autocast():
             results = frozen.function(*leaves)
         return frozen.results.apply(results, (args, kwargs))
+
+    def _run_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with torch.no_grad(), under(self._autocast()):
+            return self._variants.model(*args, **kwargs)
 
     def _find_and_check(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -171,8 +177,8 @@ class OptimizedModel(torch.nn.Module):
         else:
             delattr(self._exposed_copy(), name)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        super().__setstate__(saved)
         self._stand_for_copy()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:

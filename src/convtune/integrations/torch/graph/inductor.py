@@ -23,6 +23,7 @@ from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
 from convtune.integrations.torch.graph.nodes import aten
 from convtune.integrations.torch.graph.rewrite import rewrite
+from convtune.runtime import state
 
 _FEWEST_CHANNELS = 16  # Of a layer that gains from channels-last.
 # With these, Inductor does not call aten::convolution, where enable() waits.
@@ -39,7 +40,11 @@ def backend(
 ) -> Any:
     """torch.compile(model, backend="convtune"). `mode` and `options` are Inductor's."""
     config = inductor_internals.config_for(mode, options)
-    return inductor_internals.compile(model, inputs, with_pass(config, always=True))
+    was_baseline = state.is_baseline
+    torch_internals.guard_compiled_code(lambda: state.is_baseline == was_baseline, "compare")
+    if not was_baseline:
+        config = with_pass(config, always=True)
+    return inductor_internals.compile(model, inputs, config)
 
 
 def with_pass(config: Mapping[str, Any], always: bool) -> dict[str, Any]:

@@ -1,0 +1,152 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from convtune.cli import compare, main
+from convtune.cli.compared import Run
+from convtune.comparison.side import Side
+from convtune.comparison.steps import Marker
+from convtune.core.errors import ConvtuneError
+
+START = """
+import itertools, sys, torch
+model = torch.nn.Sequential(torch.nn.Conv1d(2, 2, 3), torch.nn.ReLU())
+x = torch.randn(1, 2, 8)
+"""
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+
+    def write(text):
+        Path("program.py").write_text(START + text)
+        return "program.py"
+
+    return write
+
+
+def first_run(name):
+    return compare._start(Run([name], False, {"effort": "quick"}, 2, Side(), "tune"))
+
+
+def test_an_endless_program_is_measured_and_stopped_before_it_saves(script, capfd):
+    name = script("""
+import convtune
+convtune.enable(mode="tune")
+assert sys.argv[1:] == ["--steps", "own"]
+print(convtune.is_enabled(), file=open("sides", "a"), flush=True)
+try:
+    while True:
+        print(model(torch.nn.Identity()(torch.nn.Identity()(x))))
+finally:
+    open("checkpoint", "w")
+""")
+    flags = ["--json", "--html", "page.html", "--steps", "2", "--effort", "quick"]
+
+    assert main(["compare", *flags, name, "--steps", "own"]) == 0
+
+    printed = capfd.readouterr()
+    found = json.loads(printed.out)
+    assert "whatever it writes or sends" in printed.err
+    assert "one call of Sequential to the next. The program ran 7 times" in found["method"]
+    assert [(each["names"], each["count"]) for each in found["layers"]] == [(["0"], 1)]
+    assert found["problems_tuned"] == 1 and len(found["after"]["rounds"]) == 3
+    assert Path("sides").read_text().split() == "True False True True False False True".split()
+    assert found["method"] in Path("page.html").read_text() and not Path("checkpoint").exists()
+
+
+def test_an_optimizers_step_outranks_the_models_calls(script):
+    found = first_run(
+        script("""
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(12):
+    model(x).sum().backward()
+    if step % 3 == 2:
+        optimizer.step()
+""")
+    )
+
+    assert (found.marker, found.marks) == (Marker(True, "SGD", 0), 4)
+    assert (found.warm_up, found.steps, found.side.tuned) == (3, 1, 2)
+
+
+def test_a_compiled_model_marks_its_steps_and_stays_one_graph(script):
+    found = first_run(
+        script("""
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = model
+    def forward(self, x):
+        return self.body(x) + 1
+graphs = []
+compiled = torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+while True:
+    compiled(x)
+    assert len(graphs) == 1
+""")
+    )
+
+    assert (found.marker, found.steps) == (Marker(False, "Net", 0), 2)
+
+
+def test_a_program_without_steps_is_one_step(script):
+    found = first_run(script("model(x); sys.exit(0)"))
+    assert (found.marker, found.steps, found.side.tuned) == (None, 1, 1)
+
+    found.windows = [("timing", 1)]
+    assert len(compare._start(found).side.samples) == 1
+
+
+@pytest.mark.parametrize(
+    ("marks", "last_runs"),
+    [
+        (12, [["timing", "profiling", "surveying"], ["timing", "profiling"]]),
+        (8, [["timing"], ["timing"], ["profiling"], ["profiling", "surveying"]]),
+        (0, [["timing"], ["timing"], ["profiling"], ["profiling"], ["surveying"]]),
+    ],
+)
+def test_what_does_not_fit_in_the_timed_runs_gets_runs_of_its_own(marks, last_runs):
+    found = Run([], False, {}, 5 if marks else 1, Side(), "tune", marks=marks)
+    found.warm_up = 3 if marks else 0
+
+    plan = compare._plan(found, runs=3)
+
+    assert [[activity for activity, _ in windows] for _, windows in plan[4:]] == last_runs
+
+
+def test_a_programs_failure_is_shown(script, capfd):
+    assert main(["compare", script("raise ValueError('its own words')")]) == 1
+
+    error = capfd.readouterr().err
+    assert "ValueError: its own words" in error and "failed with exit code 1" in error
+
+
+def test_a_run_that_ends_early_is_no_measurement(script):
+    run = Run([script("model(x)")], False, {}, 2, Side(), "off", Marker(False, "Sequential", 0))
+    run.windows, run.is_complete = [("timing", 2)], True
+
+    with pytest.raises(ConvtuneError, match="ended before it could be measured"):
+        compare._start(run)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ([], "needs a script"),
+        (["missing.py"], "no such script"),
+        (["--runs", "2", "program.py"], "at least 3"),
+        (["--steps", "0", "program.py"], "at least 1"),
+        (["--html", "program.py", "program.py"], "takes the page to write"),
+        (["--html", "program.py/page.html", "program.py"], "cannot be written"),
+    ],
+)
+def test_bad_flags_run_nothing(script, flags, words, capsys):
+    script("open('ran', 'w')")
+
+    assert main(["compare", *flags]) == 2
+    assert words in capsys.readouterr().err and not Path("ran").exists()
