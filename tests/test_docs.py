@@ -79,9 +79,13 @@ def test_the_example_of_a_built_in_algorithm_passes_the_check_or_declines(monkey
     assert {trial.failure and trial.failure.kind for trial in trials} == {None, "declined"}
 
 
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
+
+
 def test_every_link_leads_to_a_file_and_a_heading():
     for page in PAGES.values():
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / path if path else page).read_text()
             headings = re.findall(r"^#+ (.*)", text, re.M)
-            assert not anchor or anchor in [h.lower().replace(" ", "-") for h in headings], page
+            assert not anchor or anchor in map(anchor_of, headings), (page, anchor)

@@ -116,7 +116,7 @@ def test_a_step_that_uses_convtune_itself_still_gets_a_side_without(device, way)
 
     assert set(served) == {False} and "neither side" not in str(found)
     assert sorted(layers_of(found).values()) == sorted(LAYERS.values())
-    assert all(each.names and each.after for each in found.layers)
+    assert all(each.after for each in found.layers) and ("0.conv", "1.conv") in layers_of(found)
 
 
 def test_changing_sizes_share_a_row():

@@ -55,7 +55,15 @@ finally:
     assert "one call of Sequential to the next. The program ran 7 times" in found["method"]
     assert [(each["names"], each["count"]) for each in found["layers"]] == [(["0"], 1)]
     assert found["problems_tuned"] == 1 and len(found["after"]["rounds"]) == 3
-    assert Path("sides").read_text().split() == "True False True True False False True".split()
+    assert Path("sides").read_text().split() == [
+        "True",
+        "False",
+        "True",
+        "True",
+        "False",
+        "False",
+        "True",
+    ]
     assert found["method"] in Path("page.html").read_text() and not Path("checkpoint").exists()
 
 
@@ -84,7 +92,7 @@ class Net(torch.nn.Module):
     def forward(self, x):
         return self.body(x) + 1
 graphs = []
-compiled = torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+compiled = torch.compile(Net(), backend=lambda graph, _: graphs.append(graph) or graph)
 while True:
     compiled(x)
     assert len(graphs) == 1

@@ -9,7 +9,7 @@ from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from convtune.cli.compared import Activity, Run
+from convtune.cli.compared import PROFILED_STEPS, Activity, Run
 from convtune.cli.options import settings_of
 from convtune.cli.output import ExitCode, print_json, print_line, print_message
 from convtune.cli.parser import UsageError
@@ -17,7 +17,7 @@ from convtune.cli.report import check_writable, write_page
 from convtune.cli.run import program_of
 from convtune.comparison.findings import conclude
 from convtune.comparison.result import FEWEST_ROUNDS
-from convtune.comparison.side import PROFILED_STEPS, Side, prepare
+from convtune.comparison.side import Side, prepare
 from convtune.core.errors import ConvtuneError
 from convtune.core.files import decode_text
 from convtune.core.settings import Mode, Settings

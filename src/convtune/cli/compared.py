@@ -24,7 +24,8 @@ Activity = Literal["timing", "profiling", "surveying"]
 
 _SECONDS_TO_TIME = 1.0
 _FEWEST_STEPS, _MOST_STEPS = 5, 200
-_STEPS_AFTER_TIMING = 4  # For the profile and the survey.
+PROFILED_STEPS = 3
+_STEPS_AFTER_TIMING = PROFILED_STEPS + 1  # The survey takes one.
 
 
 @dataclass

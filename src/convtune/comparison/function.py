@@ -8,7 +8,6 @@ from convtune.api import finish_tuning
 from convtune.comparison.findings import conclude
 from convtune.comparison.result import FEWEST_ROUNDS, Comparison
 from convtune.comparison.side import (
-    PROFILED_STEPS,
     WARM_UP_STEPS,
     Side,
     now,
@@ -23,6 +22,7 @@ from convtune.tuning.trial import is_out_of_memory
 
 _ROUND_SECONDS = 0.2
 _MOST_STEPS_IN_A_ROUND = 1000
+_MOST_PROFILED_STEPS = 10
 _MOST_TUNING_STEPS = 12  # A step whose sizes keep changing is never done.
 _SLOW_STEP_SECONDS = 1.0
 
@@ -70,7 +70,7 @@ def compare(
         for side, switch in sides[:: -1 if index % 2 else 1]:  # So that a drift favours neither.
             _measure(work, switch(), side.timing, steps)
     for side, switch in sides:
-        _measure(work, switch(), side.profiling, min(steps, PROFILED_STEPS))
+        _measure(work, switch(), side.profiling, min(steps, _MOST_PROFILED_STEPS))
     try:
         with without_convtune(), before.surveying(1):
             work.run()

@@ -19,7 +19,6 @@ from convtune.launch import native
 from convtune.runtime import state
 
 WARM_UP_STEPS = 3  # torch.compile compiles in the first, and records a CUDA graph in the second.
-PROFILED_STEPS = 3
 
 
 @dataclass
