@@ -92,6 +92,40 @@ def test_bad_input_exits_with_2_and_one_line(cli, arguments, message):
     assert message in err
 
 
+@pytest.mark.parametrize("command", ["bench", "explain", "tune", "report", "shapes"])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "train.py",
+        "train.py --epochs 3",
+        "train.py --batch large --device gpu --output",
+        "train.py --help",
+        "--json python train.py data.csv",
+        "absent/train.py",
+        "train -v",
+    ],
+)
+def test_a_script_gets_a_pointer_to_compare(cli, tmp_path, monkeypatch, command, arguments):
+    monkeypatch.chdir(tmp_path)
+    for name in ("train.py", "train"):
+        (tmp_path / name).write_text("#!/usr/bin/env python3\nraise SystemExit(convolution(9))\n")
+    script = next(word for word in arguments.split() if "train" in word)
+
+    code, out, err = cli(command, *arguments.split())
+
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert f"`convtune compare {script} [ARGS...]`" in err
+
+
+def test_a_script_that_states_convolutions_is_a_workload(cli, tmp_path):
+    command = "MIOpenDriver conv -n 8 -c 4 -H 9 -W 9 -k 2 -y 3 -x 3"
+    (script := tmp_path / "repro.py").write_text(f'COMMANDS = """\n{command}\n"""\n')
+
+    code, out, _ = cli("shapes", script)
+
+    assert (code, "8x4x9x9,2x4x3x3" in out) == (0, True)
+
+
 def test_a_bad_variable_is_named(cli, monkeypatch):
     monkeypatch.setenv("CONVTUNE_EFFORT", "heroic")
     code, _, err = cli("doctor")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from convtune.cli.output import ExitCode, print_message
 from convtune.cli.parser import UsageError, build_parser
+from convtune.cli.scripts import ScriptAsWorkload
 from convtune.core.errors import ConvtuneError, InvalidProblem, InvalidSetting, InvalidWorkload
 from convtune.core.notices import say
 
@@ -16,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = _dispatch(argv)
         if not sys.stdout.closed:
             sys.stdout.flush()
-    except (UsageError, InvalidProblem, InvalidSetting, InvalidWorkload) as error:
+    except (UsageError, ScriptAsWorkload, InvalidProblem, InvalidSetting, InvalidWorkload) as error:
         print_message(str(error))
         return ExitCode.BAD_INPUT
     except ConvtuneError as error:

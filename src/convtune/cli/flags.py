@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, get_args
 
+from convtune.cli.scripts import workload
 from convtune.core.files import expanded
 from convtune.core.settings import EFFORTS, Mode
 from convtune.formats import spellings
@@ -35,14 +36,14 @@ SHAPE_FLAGS = (
 
 
 def workloads(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=_WORKLOAD)
+    parser.add_argument("workloads", nargs="*", type=workload, metavar="WORKLOAD", help=_WORKLOAD)
     _shape(parser)
     _model_sizes(parser)
 
 
 def workloads_and_device(parser: argparse.ArgumentParser) -> None:
     help = f"{_WORKLOAD}; default: one sized for the device"
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=help)
+    parser.add_argument("workloads", nargs="*", type=workload, metavar="WORKLOAD", help=help)
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU, if there is one")
     _shape(parser)
     _model_sizes(parser)
