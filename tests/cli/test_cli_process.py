@@ -104,8 +104,9 @@ def test_run_tunes_once_and_behaves_as_python(python, tmp_path):
 
         assert (tuned.returncode, tuned.stdout) == (7, plain.stdout)
         assert tuned.stdout.endswith("[[[6.0, 6.0, 6.0]]]\n")
-        assert tuned.stderr.splitlines()[-2].startswith(summary)
-        assert "device time over 1 distinct problem" in tuned.stderr.splitlines()[-1]
+        assert tuned.stderr.splitlines()[-4].startswith(summary)
+        assert "device time of 1 problem" in tuned.stderr.splitlines()[-3]
+        assert "convtune compare" in tuned.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from dataclasses import replace
 
 import pytest
 from report_support import HOSTILE, LIMITS, WORKLOAD, decision, key_of, model, problem, save
@@ -294,7 +295,11 @@ def test_one_store_with_two_environments(cli, document, tmp_path):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("report", "cannot be read"),
+        ("report", "holds no results yet. Tune your program with `convtune run"),
+        ("explain", "holds no results yet. Tune your program with `convtune run"),
+        ("explain --cache-dir .", "holds no results yet"),
+        ("report --from nowhere", "cannot be read"),
+        ("explain --from gpu --id xyz", "no result in gpu has the id 'xyz'"),
         ("report --from .", "holds no results"),
         ("report --from model.csv", "nor is it a store, or JSON from tune or bench"),
         ("report --from gpu -o .", "not a regular file"),
@@ -317,13 +322,66 @@ def test_bad_input_exits_with_2_and_one_line(cli, command, message):
     assert message in err
 
 
+def rows_of(out):
+    return [re.split(" {2,}", line) for line in re.findall("^[0-9a-f]{10}  .*", out, re.M)]
+
+
+def test_bare_explain_lists_the_costliest_under_the_ids_of_cache_list(cli, document, store):
+    decisions = [decision(problem(width), 1000 - width, width) for width in range(1, 13)]
+    save(store, *decisions[:-1], replace(decisions[-1], caveat="disturbed"))
+
+    code, out, err = cli("explain")
+
+    assert (code, err) == (0, "")
+    assert "The costliest 10 of 12 problems, by the device time of one tuned call" in out
+    rows = rows_of(out)
+    assert [row[1] for row in rows] == [f"8x{n}x32x32 * {n}x{n}x1x1" for n in range(12, 2, -1)]
+    winner = "space_to_depth, then cudnn (provisional)"
+    assert rows[0][2:] == [winner, "988 us", "12.0 us", "82.33x", "15%"]  # 12 of 78 us.
+    assert {row[0] for row in rows} < {each["id"] for each in document("cache list")["entries"]}
+    assert len(document("explain")["results"]) == 12
+
+
+@pytest.mark.parametrize("source", ["gpu", "log", "bench.jsonl"])
+def test_the_id_that_the_list_offers_shows_that_problem_in_full(cli, tmp_path, source):
+    (tmp_path / "bench.jsonl").write_text("".join(bench_lines()))
+    for each in model(device="cpu"):
+        log_tuning(tmp_path / "log", key_of(each), each)
+
+    out = cli(f"explain --from {source}")[1]
+    code, full, _ = cli(f"explain --from {source} {out.rpartition(': ')[2]}")
+
+    assert (code, len(rows_of(out)), full.count("Winner:")) == (0, 3, 1)
+    assert full.startswith(f"{rows_of(out)[0][1]} forward, on ")
+
+
+def test_the_list_weighs_by_count_where_the_source_has_one(cli, tmp_path):
+    (tmp_path / "bench.jsonl").write_text("".join(bench_lines()))
+
+    out = cli("explain --from bench.jsonl")[1]
+
+    assert "multiplied by the layer's count" in out
+    shares = [(row[1], row[-1]) for row in rows_of(out)]
+    assert shares == [("block", "77%"), (HOSTILE, "15%"), ("stem", "8%")]
+
+
+def test_the_summary_of_run_says_how_many_problems_its_times_cover():
+    fused = decision(problem(16, dtype="int8"), 9000, 10)
+
+    assert "of 3 of 4 problems" in summary(Stats(), [*model(), fused])[1]
+    assert "convtune compare" in summary(Stats(), [fused])[1]
+
+
 def test_the_summary_of_run_counts_each_problem_once():
     stats = Stats(problems_tuned=2, cache_hits=1, tuning_seconds=3.04)
 
     assert summary(stats, model() * 2) == [
         "2 problems tuned in 3.0 s, 1 found in the store",
-        "device time over 3 distinct problems, one call each: "
-        "1.05 ms with PyTorch's choice, 389 us tuned (2.70x)",
+        "device time of 3 problems, each timed alone during tuning and counted once: "
+        "1.05 ms with PyTorch's choice, 389 us tuned",
+        "that is not your program's speed: it leaves out how often each problem runs, "
+        "the host's overhead for each call (convtune's too), and all other work",
+        "for the real step time without and with convtune, use `convtune compare SCRIPT [ARGS...]`",
     ]
     assert summary(Stats(), []) == ["0 problems tuned in 0.0 s, 0 found in the store"]
     assert summary(Stats(problems_borrowed=2), [])[0].endswith(", 2 given another size's winner")

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from report_support import HOSTILE, WORKLOAD, model, save
+from report_support import HOSTILE, WORKLOAD, model, save, save_jax_model
 
 from convtune.cli import main
 
@@ -20,12 +20,14 @@ def browser():
 
 
 @pytest.fixture
-def page(browser, tmp_path):
+def page(browser, tmp_path, request):
     """Whatever a test does, the page asks for nothing but itself and reports no error."""
     (workload := tmp_path / "model.csv").write_text(WORKLOAD)
     store, path = save(tmp_path / "gpu", *model(), device=HOSTILE), tmp_path / "page.html"
     flags = ["--title", HOSTILE, "--peak-tflops", "100", "--bandwidth", "1"]
-    assert main(["report", str(workload), "--from", str(store), "-o", str(path), *flags]) == 0
+    flags += getattr(request, "param", [str(workload)])
+    save_jax_model(store, device=HOSTILE)
+    assert main(["report", "--from", str(store), "-o", str(path), *flags]) == 0
     requests, errors = [], []
     with browser.new_context(offline=True) as context:
         page = context.new_page()
@@ -88,3 +90,23 @@ def test_a_phone_does_not_scroll_sideways(page):
     page.set_viewport_size({"width": 390, "height": 800})
 
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+@pytest.mark.parametrize("page", [["--environment", "jax"]], indirect=True)
+def test_the_page_of_jax_compares_with_xla(page):
+    page.locator(".row button").first.click()
+    page.set_viewport_size({"width": 390, "height": 800})
+
+    assert page.locator("#before, #after").all_text_contents() == ["600 µs", "300 µs"]
+    candidates = page.locator(".candidates:visible").inner_text()
+    assert "XLA\t400 µs" in candidates and f"skipped: {HOSTILE}" in candidates
+    assert "PyTorch" not in page.locator("body").inner_text()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+@pytest.mark.parametrize("page", [[]], indirect=True)
+def test_the_page_of_pytorch_names_what_was_tuned_for_jax_and_leaves_it_out(page):
+    page.get_by_text("Left out: 2 problems tuned for a JAX program").click()
+
+    assert "8x24x32x32" in page.locator("#for-jax").inner_text()
+    assert (page.locator("#before").text_content(), len(names(page))) == ("1.05 ms", 3)

@@ -1,15 +1,27 @@
-"""convtune explain: every candidate of a problem, or what changed between two runs."""
+"""convtune explain: the costliest problems, every candidate of one, or what changed."""
 
 from argparse import Namespace
 
+from convtune.cli.batch import label_columns, without_configs
+from convtune.cli.cache.listing import ID_LENGTH
+from convtune.cli.options import selection_of
 from convtune.cli.output import ExitCode, print_json, print_line, print_table
 from convtune.cli.parser import UsageError
-from convtune.cli.results import gather, recorded
+from convtune.cli.results import gather, names_a_workload, recorded
 from convtune.core.decision import Trial
+from convtune.formats.selection import LayerProblem, Selection
 from convtune.report.advice import Report
 from convtune.report.changes import NOISE, Changes
 from convtune.report.documents import comparison, explanation
-from convtune.report.results import Result, caveat_note, fast_math_note
+from convtune.report.results import (
+    XLA,
+    Result,
+    Run,
+    candidate_name,
+    caveat_note,
+    fast_math_note,
+    for_jax_note,
+)
 from convtune.report.words import counted, duration, in_words, ratio, size
 
 _MOST_PROBLEMS = 6  # One layer in every direction and both layouts.
@@ -30,26 +42,66 @@ def execute(options: Namespace) -> int:
     if options.json:
         print_json(explanation(report))
         return code
-    for index, result in enumerate(report.run.results):
-        if index:
-            print_line()
-        _print_verdict(result, report)
-        _print_candidates(result, benched=report.run.method == "bench")
+    is_bare = selection_of(options) == Selection() and not (names_a_workload(options) or options.id)
+    if len(report.run.results) > (1 if is_bare else _MOST_PROBLEMS):
+        _print_costliest(report.run)
+    else:
+        for index, result in enumerate(report.run.results):
+            if index:
+                print_line()
+            _print_winner(result, report)
+            _print_candidates(result, has_costs=report.run.method == "trials")
     for label in report.missing:
         print_line(f"No result for {label}")
     return code
 
 
-def _print_verdict(result: Result, report: Report) -> None:
-    best, problem = result.best, result.problem
-    print_line(f"{result.label}, on {report.run.device}")
+def _print_costliest(run: Run) -> None:
+    results = sorted(run.in_totals, key=lambda result: -result.total_after)
+    shown, total = results[:_MOST_LISTED], sum(result.total_after for result in results)
+    labels, shared = label_columns([LayerProblem(r.layer, r.problem) for r in shown])
+    ids = [(result.id or "")[:ID_LENGTH] for result in shown]
+    numbers = {
+        "count": [str(result.layer.count) for result in shown],
+        run.baseline: [duration(result.before) if result.before else "-" for result in shown],
+        "tuned": [_time(result.best) for result in shown],
+        "gain": [ratio(result.gain) for result in shown],
+        "share": [f"{result.total_after / total:.0%}" if total else "-" for result in shown],
+    }
+    if any(result.layer.count > 1 for result in results):
+        measure = "one tuned call, multiplied by the layer's count"
+    else:
+        measure = "one tuned call, each counted once"
+        del numbers["count"]
+    print_line(", ".join([run.device, *shared]))
+    print_line(
+        f"The costliest {len(shown)} of {counted(len(results), 'problem')}, "
+        f"by the device time of {measure}:"
+    )
+    print_line()
+    winners = [without_configs(r.best.chain) + " (provisional)" * bool(r.caveat) for r in shown]
+    print_table({"id": ids, **labels, "winner": winners}, numbers)
+    print_line()
+    if note := for_jax_note(run):
+        print_line(f"{note}.")
+    print_line(f"To see one in full, add its id to this command: --id {ids[0]}")
+
+
+def _print_winner(result: Result, report: Report) -> None:
+    best, problem, run = result.best, result.problem, report.run
+    print_line(f"{result.label}, on {run.device}")
     print_line(f"Problem: {problem}{', TF32' if problem.tf32 else ''}")
-    against = f", {ratio(result.gain)} over PyTorch's own choice" if result.gain else ""
+    if result.jax_call:
+        print_line(f"In XLA:  {result.jax_call}")
+    if result.for_jax:
+        print_line("         it was tuned for JAX; `--environment jax` compares with XLA")
+    has_gain = result.gain and best.algorithm != XLA
+    against = f", {ratio(result.gain)} over {run.baseline}'s own choice" if has_gain else ""
     time = duration(result.after) if result.after else "not timed"
     print_line(f"Winner:  {in_words(best)}, {time}{against}")
     rivals = [trial for trial in result.trials if trial.may_win and trial.seconds]
     quickest = min(rivals, key=lambda trial: trial.seconds or 0, default=best)
-    if report.run.method == "trials" and (quickest.seconds or 0) < result.after:
+    if run.method != "bench" and (quickest.seconds or 0) < result.after:
         why = _why_it_lost(quickest, result)
         print_line(f"         {in_words(quickest)} has less device time, but {why}")
     if note := fast_math_note(result):
@@ -69,6 +121,8 @@ def _print_verdict(result: Result, report: Report) -> None:
 
 def _why_it_lost(quickest: Trial, result: Result) -> str:
     winner = result.best
+    if result.jax_call:
+        return "convtune takes over from XLA only where it is clearly faster"
     if result.caveat == "predicted":
         return "times played no part in the choice"
     if quickest.cost >= winner.cost:
@@ -78,7 +132,7 @@ def _why_it_lost(quickest: Trial, result: Result) -> str:
     return "a near tie"
 
 
-def _print_candidates(result: Result, benched: bool) -> None:
+def _print_candidates(result: Result, has_costs: bool) -> None:
     ranked = result.ranked()
     passed = [trial for trial in ranked if trial.may_win or trial == result.best]
     deviating = [trial for trial in ranked if trial.ok and trial not in passed]
@@ -90,21 +144,23 @@ def _print_candidates(result: Result, benched: bool) -> None:
         "workspace": [size(trial.workspace_bytes) for trial in passed],
         "error": ["-" if trial.error is None else f"{trial.error:.1e}" for trial in passed],
     }
-    if benched:  # bench records neither.
+    if not has_costs:
         del numbers["host time\ncharged"], numbers["workspace"]
-    print_table({"candidate": [in_words(trial, settings=True) for trial in passed]}, numbers)
+    if all(trial.error is None for trial in passed):
+        del numbers["error"]
+    print_table({"candidate": [candidate_name(trial) for trial in passed]}, numbers)
     if deviating:
         print_line()
         print_line(f"{counted(len(deviating), 'candidate')} that only fast_math=True allows:")
     for trial in deviating:
-        print_line(f"  {in_words(trial, settings=True)}: {_time(trial)}: {trial.deviation}")
+        print_line(f"  {candidate_name(trial)}: {_time(trial)}: {trial.deviation}")
     if failed:
         print_line()
         print_line(f"{counted(len(failed), 'candidate')} out:")
     for trial in failed:
         if (failure := trial.failure) is not None:
             reason = " ".join(failure.split())
-            print_line(f"  {in_words(trial, settings=True)}: {failure.kind}: {reason}")
+            print_line(f"  {candidate_name(trial)}: {failure.kind}: {reason}")
 
 
 def _time(trial: Trial) -> str:

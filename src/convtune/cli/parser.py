@@ -79,13 +79,16 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _add_explain_and_report(command: Callable[..., argparse.ArgumentParser]) -> None:
     shared = (flags.workloads, _device, flags.json, _sources, flags.selection, flags.settings)
-    explain = command("explain", "show why a winner won, or what changed between runs", *shared)
+    explain = command("explain", "show what costs most, why a winner won, or what changed", *shared)
     explain.add_argument(
         "--compare",
         nargs=2,
         type=flags.path,
         metavar=("OLD", "NEW"),
         help="show what changed between two sources",
+    )
+    explain.add_argument(
+        "--id", help="show the problem with this id in full; a bare convtune explain lists the ids"
     )
     report = command("report", "write an HTML page of what was won and why", *shared)
     report.add_argument(

@@ -30,10 +30,11 @@ def execute(options: Namespace) -> int:
     if options.json:
         print_json({"page": str(path)} | overview(report))
         return code
-    totals = Totals.of(report.run.results)
+    totals = Totals.of(report.run.in_totals)
     times = words.duration(totals.after)
     if totals.gain:
         times = f"{words.duration(totals.before)} -> {times} ({words.ratio(totals.gain)})"
+        times += f", compared with {report.run.baseline}"
     print_line(f"{report.run.device}, {words.counted(totals.problems, 'problem')}: {times}")
     if missing := report.missing:
         print_line(f"Left out, with no result: {len(missing)}, the first being {missing[0]}")

@@ -1,5 +1,6 @@
 """Collects the results that explain and report show: from earlier runs, or by tuning."""
 
+import os
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,7 +24,7 @@ from convtune.formats.selection import LayerProblem
 from convtune.report.advice import Report, in_other_layout
 from convtune.report.results import InvalidSource, Result, Run
 from convtune.report.roofline import Rates, rates_of, stated_rates
-from convtune.report.sources import choose_run, read_runs
+from convtune.report.sources import choose_run, nothing_in, read_runs
 from convtune.report.words import duration, printable
 from convtune.runtime.autotuner import Autotuner
 from convtune.store.folder import Store
@@ -33,13 +34,13 @@ from convtune.store.key import Key
 def gather(
     options: Namespace, most: int | None = None, both_layouts: bool = False
 ) -> tuple[Report, int]:
-    """The report and the exit code. More than `most` problems are refused before any tuning."""
+    """The report and the exit code. It refuses to tune more than `most` problems."""
     settings, stated = Settings.of(**settings_of(options)), _stated_rates(options)
     if len(wanted := options.environment or [None]) > 1:
         raise UsageError("--environment can be given twice only with explain --compare")
     lacks_gpu = resolve_device(options.device).type == "cuda" and not torch.cuda.is_available()
-    may_tune = not (options.sources or options.environment or lacks_gpu)
-    if may_tune and _names_a_workload(options):
+    may_tune = not (options.sources or options.environment or _id(options) or lacks_gpu)
+    if may_tune and names_a_workload(options):
         device = device_of(options)
         entries = entries_of(options, device)
         _check_count([entry.layer.name for entry in entries], most)
@@ -47,9 +48,9 @@ def gather(
         return _tuned(entries, options, rates, both_layouts)
     if both_layouts:
         raise UsageError("--both-layouts tunes, so it needs a workload, its device and no --from")
-    report = recorded(options, options.sources or [settings.cache_dir], wanted[0])
-    _check_count([result.layer.name for result in report.run.results], most)
-    return report, ExitCode.OK
+    if not (options.sources or os.path.lexists(settings.cache_dir)):
+        raise nothing_in(settings.cache_dir)
+    return recorded(options, options.sources or [settings.cache_dir], wanted[0]), ExitCode.OK
 
 
 def recorded(options: Namespace, paths: Sequence[Path], environment: str | None) -> Report:
@@ -60,9 +61,14 @@ def recorded(options: Namespace, paths: Sequence[Path], environment: str | None)
             kind = resolve_device(options.device).type
             if not (runs := [run for run in runs if run.results[0].problem.device.type == kind]):
                 raise InvalidSource(f"{_joined(paths)} holds no results for device {kind}")
+        if (wanted := _id(options)) and not (runs := _with_id(runs, wanted)):
+            raise InvalidSource(
+                f"no result in {_joined(paths)} has the id {wanted!r}; "
+                "without --id, the costliest are listed with their ids"
+            )
         run = choose_run(runs, environment)
     rates = _stated_rates(options) or rates_of(run)
-    if not _names_a_workload(options):
+    if not names_a_workload(options):
         if options.batch or options.image_size or options.dim:
             print_message(
                 "--batch, --image-size and --dim need a WORKLOAD, and are ignored without one"
@@ -79,7 +85,16 @@ def recorded(options: Namespace, paths: Sequence[Path], environment: str | None)
     return report
 
 
-def _names_a_workload(options: Namespace) -> bool:
+def _id(options: Namespace) -> str | None:
+    return vars(options).get("id")  # Only explain has the flag.
+
+
+def _with_id(runs: Sequence[Run], start: str) -> list[Run]:
+    kept = [tuple(r for r in run.results if (r.id or "").startswith(start)) for run in runs]
+    return [replace(run, results=found) for run, found in zip(runs, kept, strict=True) if found]
+
+
+def names_a_workload(options: Namespace) -> bool:
     return any(getattr(options, name) for name in ("workloads", *SHAPE_FLAGS))
 
 
@@ -95,7 +110,8 @@ def _tuned(
 
     def tune(entry: LayerProblem) -> Result:
         check_fits(entry.problem)
-        found[entry.problem] = Result.of(convtune.tune(entry.problem, verbose=False, **flags))
+        decision = convtune.tune(entry.problem, verbose=False, **flags)
+        found[entry.problem] = replace(Result.of(decision), id=key_of(entry.problem).path.stem)
         return found[entry.problem]
 
     def look_up(problem: Problem) -> Result | None:

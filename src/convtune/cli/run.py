@@ -24,7 +24,7 @@ from convtune.formats.csv_file import write_csv
 from convtune.formats.request import Request
 from convtune.integrations.torch.recording import Recording
 from convtune.report.results import Result, Totals
-from convtune.report.words import counted, duration, ratio
+from convtune.report.words import counted, duration
 from convtune.runtime import autotuner, state
 from convtune.runtime.state import Stats
 
@@ -123,11 +123,20 @@ def summary(stats: Stats, served: Iterable[Decision]) -> list[str]:
             f"{counted(count, 'winner')} chosen without timing, under PyTorch's deterministic flags"
         )
     totals = Totals.of([r for r in map(Result.of, distinct.values()) if r.gain])
-    if totals.gain:
+    if totals.gain:  # No ratio is printed, as it would be read as the program's speedup.
+        which = counted(len(distinct), "problem")
+        if totals.problems < len(distinct):  # A fused one has no time for PyTorch.
+            which = f"{totals.problems} of {which}"
+        lines += [
+            f"device time of {which}, each timed alone during tuning and counted once: "
+            f"{duration(totals.before)} with PyTorch's choice, {duration(totals.after)} tuned",
+            "that is not your program's speed: it leaves out how often each problem runs, "
+            "the host's overhead for each call (convtune's too), and all other work",
+        ]
+    if distinct:
         lines.append(
-            f"device time over {counted(totals.problems, 'distinct problem')}, one call each: "
-            f"{duration(totals.before)} with PyTorch's choice, {duration(totals.after)} tuned "
-            f"({ratio(totals.gain)})"
+            "for the real step time without and with convtune, "
+            "use `convtune compare SCRIPT [ARGS...]`"
         )
     return lines
 

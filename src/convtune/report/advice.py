@@ -43,7 +43,7 @@ class Report:
             # Whether TF32 was allowed is a fact of the run, and no workload states it.
             problem = entry.problem
             if found := look_up(problem) or look_up(problem.replace(tf32=not problem.tf32)):
-                results.append(rates.with_floor(replace(found, layer=entry.layer)))
+                results.append(rates.with_floor(replace(found, layer=entry.layer, for_jax=False)))
             else:
                 missing.append(f"{entry.layer.name} {entry.layer.direction}")
         return cls(replace(run, results=tuple(results)), rates, look_up, tuple(missing))
@@ -78,7 +78,7 @@ class Advice:
 
 
 def advise(report: Report) -> list[Advice]:
-    results = [result for result in report.run.results if result.after]
+    results = [result for result in report.run.in_totals if result.after]
     found = [*_layouts(results, report), *_dtypes(results, report)]
     lean = [(r, r.best_no_workspace.seconds if r.best_no_workspace else None) for r in results]
     found += _advice("workspace", "0", [(r, s) for r, s in lean if r.best.workspace_bytes])

@@ -52,13 +52,13 @@ class Changes:
     def between(cls, old: Run, new: Run) -> Self:
         facts = [{**run.environment, "method": run.method} for run in (old, new)]
         pairs = {name: (facts[0].get(name), facts[1].get(name)) for name in facts[0] | facts[1]}
-        olds, news = ({result.problem: result for result in run.results} for run in (old, new))
-        matched = [Change(olds[problem], news[problem]) for problem in olds if problem in news]
+        olds, news = ({result.identity: result for result in run.results} for run in (old, new))
+        matched = [Change(olds[each], news[each]) for each in olds if each in news]
         return cls(
             environment={name: pair for name, pair in pairs.items() if pair[0] != pair[1]},
             matched=sorted(matched, key=lambda change: change.speedup or 1),
-            only_old=[result for problem, result in olds.items() if problem not in news],
-            only_new=[result for problem, result in news.items() if problem not in olds],
+            only_old=[result for each, result in olds.items() if each not in news],
+            only_new=[result for each, result in news.items() if each not in olds],
         )
 
     @property

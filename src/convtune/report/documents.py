@@ -6,22 +6,23 @@ from typing import Any
 from convtune.core.decision import Trial
 from convtune.report.advice import Advice, Report, advise
 from convtune.report.changes import Changes
-from convtune.report.results import Result, Totals
+from convtune.report.results import ReadingTrial, Result, Totals
 from convtune.report.words import in_words
 
 Json = dict[str, Any]
 
 
 def explanation(report: Report) -> Json:
+    has_costs = report.run.method == "trials"
     results = [
-        _result(result) | {"candidates": [_trial(trial, result) for trial in result.ranked()]}
+        _result(result) | {"candidates": [_trial(t, result, has_costs) for t in result.ranked()]}
         for result in report.run.results
     ]
     return _origin(report) | {"results": results}
 
 
 def overview(report: Report) -> Json:
-    totals = Totals.of(report.run.results)
+    totals = Totals.of(report.run.in_totals)
     return _origin(report) | {
         "totals": asdict(totals) | {"gain": totals.gain},
         "advice": [_advice(advice) for advice in advise(report)],
@@ -59,6 +60,7 @@ def _origin(report: Report) -> Json:
     return {
         "environment": report.run.environment,
         "method": report.run.method,
+        "baseline": report.run.baseline,
         "floors_from": report.rates.origin,
         "missing": report.missing,
     }
@@ -68,7 +70,10 @@ def _result(result: Result) -> Json:
     fields = ("name", "family", "count", "direction", "dtype", "layout")
     faster = result.with_fast_math
     return {name: getattr(result.layer, name) for name in fields} | {
+        "id": result.id,
         "problem": result.problem.to_json(),
+        "jax_call": result.jax_call,
+        "for_jax": result.for_jax,
         "winner": result.best.chain,
         "caveat": result.caveat,
         "before": result.before,
@@ -79,17 +84,17 @@ def _result(result: Result) -> Json:
     }
 
 
-def _trial(trial: Trial, result: Result) -> Json:
-    # Only a result of bench has a peer, and bench measures neither of these for a candidate.
+def _trial(trial: Trial, result: Result, has_costs: bool) -> Json:
     costs = ("host_seconds", "workspace_bytes")
     return {
         "algorithm": trial.algorithm,
         "config": dict(trial.config),
         "chain": trial.chain,
         "words": in_words(trial),
+        "reading": trial.reading if isinstance(trial, ReadingTrial) else None,
         "winner": trial == result.best,
         "seconds": trial.seconds,
-        **{name: getattr(trial, name) if result.peer is None else None for name in costs},
+        **{name: getattr(trial, name) if has_costs else None for name in costs},
         "over_floor": result.over_floor(trial),
         "error": trial.error,
         "failure": trial.failure,

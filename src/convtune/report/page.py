@@ -9,7 +9,14 @@ import jinja2
 
 from convtune.report import words
 from convtune.report.advice import Report, advise, in_other_layout
-from convtune.report.results import Totals, by_layer, caveat_note, fast_math_note
+from convtune.report.results import (
+    Totals,
+    by_layer,
+    candidate_name,
+    caveat_note,
+    fast_math_note,
+    for_jax_note,
+)
 from convtune.report.roofline import roofline
 from convtune.report.words import in_words
 from convtune.version import __version__
@@ -17,11 +24,13 @@ from convtune.version import __version__
 _MOST_BARS = 12
 _MOST_GAPS = 3
 _FILTERS: dict[str, Any] = {
+    "candidate_name": candidate_name,
     "caveat_note": caveat_note,
     "counted": words.counted,
     "duration": words.duration,
     "fast_math_note": fast_math_note,
     "figure": words.figure,
+    "for_jax_note": for_jax_note,
     "in_words": in_words,
     "printable": words.printable,
     "ratio": words.ratio,
@@ -38,9 +47,10 @@ def render(report: Report, title: str) -> str:
         finalize=_printable,
     )
     jinja.filters |= _FILTERS
-    results = sorted(report.run.results, key=lambda result: -result.total_before)
+    results = sorted(report.run.in_totals, key=lambda result: -result.total_before)
     above_floor = [result for result in results if result.floor and result.after > result.floor]
     above_floor.sort(key=lambda r: r.layer.count * (r.after - (r.floor or 0)), reverse=True)
+    has_other_layout = any(in_other_layout(result.problem) for result in results)
     script = _asset("page.js")
     return jinja.from_string(_asset("page.html")).render(
         title=title,
@@ -53,7 +63,7 @@ def render(report: Report, title: str) -> str:
         layers=by_layer(results, _MOST_BARS),
         plot=roofline(results, report.rates),
         advice=advise(report),
-        has_other_layout=any(in_other_layout(result.problem) for result in results),
+        has_other_layout=has_other_layout and report.run.method != "jax",
         gaps=above_floor[:_MOST_GAPS],
         style=_asset("page.css"),
         script=script,

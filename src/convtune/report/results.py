@@ -12,10 +12,13 @@ from convtune.core.decision import Decision, Trial
 from convtune.core.errors import InvalidWorkload
 from convtune.core.problem import Problem
 from convtune.formats.layer import ConvLayer, family_of
-from convtune.report.words import in_words, ratio
+from convtune.report.words import counted, in_words, ratio
 
-# "trials" were timed by the tuner, and "bench" by real calls in processes of their own.
-Method = Literal["trials", "bench"]
+# "trials" were timed by the tuner, "bench" by real calls in processes of their own, and "jax"
+# inside programs that XLA compiled.
+Method = Literal["trials", "bench", "jax"]
+
+XLA = "XLA"  # As a candidate: XLA's own convolution.
 
 _CAVEATS = {
     "glanced": "only a few guesses were compared",
@@ -36,8 +39,18 @@ class InvalidSource(InvalidWorkload):
 
 
 @dataclass(frozen=True, slots=True)
+class ReadingTrial(Trial):
+    """A candidate for a JAX convolution: a plan, and the problem that it runs."""
+
+    reading: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Result:
-    """`before` is the time of PyTorch's own choice, and `peer` that with cudnn.benchmark=True."""
+    """`before` is the framework's own time, and `peer` PyTorch's with cudnn.benchmark=True.
+
+    A verdict has its `jax_call`. A decision that was made on the way to one is `for_jax`.
+    """
 
     layer: ConvLayer
     problem: Problem
@@ -49,6 +62,9 @@ class Result:
     peer: float | None = None
     floor: float | None = None
     caveat: str | None = None
+    id: str | None = None
+    jax_call: str | None = None
+    for_jax: bool = False
 
     @classmethod
     def of(cls, decision: Decision) -> Self:
@@ -77,7 +93,7 @@ class Result:
 
     @property
     def total_before(self) -> float:
-        """Unless PyTorch and the winner both have a time, nothing is claimed as saved."""
+        """Unless the framework and the winner both have a time, nothing is claimed as saved."""
         return self.layer.count * (self.before if self.before and self.after else self.after)
 
     @property
@@ -90,6 +106,11 @@ class Result:
         ]
         trial = min(faster, key=lambda trial: trial.cost, default=None)
         return trial if trial and self.best.may_win and trial.cost < self.best.cost else None
+
+    @property
+    def identity(self) -> tuple[Problem, str | None]:
+        """Several calls of JAX can come to one problem."""
+        return self.problem, self.jax_call
 
     @property
     def label(self) -> str:
@@ -128,6 +149,16 @@ class Run:
             return str(self.environment["device"])
         on_gpu = any(result.problem.device.type == "cuda" for result in self.results)
         return f"{'GPU' if on_gpu else 'CPU'} (model not recorded)"
+
+    @property
+    def baseline(self) -> str:
+        """Whose time "before" is."""
+        return XLA if self.method == "jax" else "PyTorch"
+
+    @property
+    def in_totals(self) -> list[Result]:
+        """Without what was tuned for JAX, unless that is all there is."""
+        return [result for result in self.results if not result.for_jax] or list(self.results)
 
     @property
     def description(self) -> str:
@@ -173,8 +204,21 @@ def layer_for(problem: Problem) -> ConvLayer:
     )
 
 
+def candidate_name(trial: Trial) -> str:
+    name = in_words(trial, settings=True)
+    return f"{name}, as {trial.reading}" if isinstance(trial, ReadingTrial) else name
+
+
 def caveat_note(caveat: str) -> str:
     return f"provisional ({caveat}): {_CAVEATS.get(caveat, '?')}"
+
+
+def for_jax_note(run: Run) -> str | None:
+    if not (count := sum(result.for_jax for result in run.results)):
+        return None
+    if count < len(run.results):
+        return f"Left out: {counted(count, 'problem')} tuned for a JAX program"
+    return "All were tuned for a JAX program, whose gain is over XLA: see --environment jax"
 
 
 def fast_math_note(result: Result) -> str | None:

@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from convtune.core.decision import Failure, PlanSpec, Trial
-from convtune.core.errors import ConvtuneWarning, summary
+from convtune.core.errors import ConvtuneWarning, Unsupported, summary
 from convtune.core.files import decode_text
 from convtune.core.problem import Problem
 from convtune.log.reader import read_log
 from convtune.log.values import InvalidLog, LogResult
 from convtune.report.results import InvalidSource, Method, Result, Run, layer_for, pytorch_seconds
+from convtune.report.verdicts import reading_identity, tuned_readings, verdict_result
+from convtune.report.words import counted
 from convtune.store import listing
+from convtune.store.key import digest
 from convtune.store.record import amount, field, optional, problem_of, trial_of
 
 _MOST_LISTED = 8
@@ -28,7 +31,7 @@ _DAMAGE = (ValueError, TypeError, RecursionError)
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """The newest run first. Of two results for one layer in one run, the later is kept."""
+    """PyTorch's runs, then JAX's, each newest first. Of two like results, the later is kept."""
     results: defaultdict[_RunKey, dict[object, Result]] = defaultdict(dict)
     times: defaultdict[_RunKey, float] = defaultdict(float)
     environments: dict[_RunKey, dict[str, Any]] = {}
@@ -38,10 +41,10 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
         except OSError as error:
             raise InvalidSource(f"{path} cannot be read: {error.strerror}") from None
         if not found:
-            raise InvalidSource(f"{path} holds no results; convtune tune makes some")
+            raise nothing_in(path)
         for time, (environment, method, result) in found:
             run = json.dumps(environment, sort_keys=True), method
-            results[run][result.layer, result.problem] = result
+            results[run][result.layer, result.identity] = result
             times[run] = max(times[run], time)
             environments.pop(run, None)  # Keeps the runs in the order of their last results.
             environments[run] = environment
@@ -50,20 +53,40 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
         Run(environment, run[1], tuple(results[run].values()), times[run])
         for run, environment in reversed(environments.items())
     ]
-    return sorted(runs, key=lambda run: -run.time)
+    return sorted(runs, key=lambda run: (_only_serves_jax(run), run.method == "jax", -run.time))
+
+
+def nothing_in(path: Path) -> InvalidSource:
+    return InvalidSource(
+        f"{path} holds no results yet. Tune your program with `convtune run SCRIPT [ARGS...]`, "
+        "or try a built-in workload with `convtune tune small`."
+    )
+
+
+def _only_serves_jax(run: Run) -> bool:
+    return all(result.for_jax for result in run.results)
 
 
 def choose_run(runs: Sequence[Run], wanted: str | None) -> Run:
-    """The newest whose description has the wanted text. Warns of those that it passes over."""
-    matching = [run for run in runs if (wanted or "").lower() in run.description.lower()]
+    """The first whose description has every wanted word. Warns of those that it passes over."""
+    words = (wanted or "").lower().split()
+    matching = [run for run in runs if all(word in run.description.lower() for word in words)]
     if not matching:
         listed = "; ".join(run.description for run in runs[:_MOST_LISTED])
         raise InvalidSource(f"no environment has {wanted!r}; those to choose from are: {listed}")
     chosen, *others = matching
-    if others:
+    if chosen.method != "jax" and (of_jax := [run for run in others if run.method == "jax"]):
+        message = (
+            "PyTorch's results are shown. There are also results for "
+            f"{counted(len(of_jax[0].results), 'JAX convolution')}, which `--environment jax` "
+            "compares with XLA."
+        )
+        warnings.warn(message, ConvtuneWarning, stacklevel=2)
+    kind = chosen.baseline, _only_serves_jax(chosen)
+    if others := [run for run in others if (run.baseline, _only_serves_jax(run)) == kind]:
         listed = "; ".join(_difference(run, chosen) for run in others[:_MOST_LISTED])
         message = (
-            f"the results are from {len(matching)} environments, and only the newest is shown; "
+            f"the results are from {len(others) + 1} environments, and only the newest is shown; "
             f"--environment chooses among the others: {listed}"
         )
         warnings.warn(message, ConvtuneWarning, stacklevel=2)
@@ -91,12 +114,22 @@ def _read(path: Path) -> Iterator[tuple[float, _Measurement]]:
 
 def _read_store(path: Path) -> Iterator[tuple[float, _Measurement]]:
     unreadable = []
-    for entry in listing.entries(path):
-        if entry.key is None or entry.decision is None:
+    readings: set[str] = set()
+    for entry in [*listing.verdict_entries(path), *listing.entries(path)]:
+        if (key := entry.key) is None:
             unreadable.append(f"{entry.path}: {entry.unreadable}")
-        elif not entry.inner:
-            environment = entry.key.environment | entry.key.limits
-            yield entry.path.stat().st_mtime, (environment, "trials", Result.of(entry.decision))
+            continue
+        time, environment = entry.path.stat().st_mtime, key.environment | key.limits
+        if entry.verdict is not None:
+            readings.update(tuned_readings(key, entry.verdict))
+            try:
+                yield time, (environment, "jax", verdict_result(key, entry.verdict))
+            except (*_DAMAGE, KeyError, Unsupported) as error:
+                unreadable.append(f"{entry.path}: {summary(error)}")
+        elif (decision := entry.decision) is not None and not entry.inner:
+            for_jax = reading_identity(key, str(decision.problem)) in readings
+            result = replace(Result.of(decision), id=key.path.stem, for_jax=for_jax)
+            yield time, (environment, "trials", result)
     _warn_of(unreadable, path)
 
 
@@ -124,6 +157,7 @@ def _read_log(path: Path) -> Iterator[tuple[float, _Measurement]]:
             tuning_seconds=record.tuning_seconds,
             best_no_workspace=None if lean is None else _logged_trial(lean),
             caveat=record.caveat,
+            id=digest([_plain(record.limits), problem.to_json()]),  # As in a store.
         )
         environment = _plain(record.environment) | _plain(record.limits)
         yield record.time.timestamp(), (environment, "trials", result)
@@ -176,7 +210,8 @@ def _read_printed(data: bytes, source: str) -> Iterator[_Measurement]:
                 method, result = _printed_result(item)
                 # One file of bench can hold several runs, so each result states its own setup.
                 setup = optional(item, "setup", dict)
-                yield setup or environment, method, result
+                identity = digest([result.layer.name, result.problem.to_json()])
+                yield setup or environment, method, replace(result, id=identity)
         except _DAMAGE as error:
             reasons.append(f"{place}: {summary(error).removeprefix('ValueError: ')}")
     if reasons and len(reasons) == len(items):
