@@ -3,8 +3,10 @@
 import shutil
 
 import pytest
+import torch
 from report_support import HOSTILE, WORKLOAD, model, save, save_jax_model
 
+import convtune
 from convtune.cli import main
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
@@ -36,6 +38,27 @@ def page(browser, tmp_path, request):
         page.on("console", lambda message: errors.append(message.text))
         page.goto(path.as_uri())
         yield page
+    assert (requests, errors) == ([path.as_uri()], [])
+
+
+def test_a_comparisons_page_has_its_findings_and_fits_a_phone(browser, tmp_path):
+    layer = torch.nn.ModuleDict({HOSTILE.replace(".", ""): torch.nn.Conv1d(2, 2, 3)})
+    layer.forward = next(layer.children())
+    found = convtune.compare(lambda: layer(torch.ones(1, 2, 8)), rounds=3, effort="quick")
+    (path := tmp_path / "page.html").write_text(found.to_html(HOSTILE), encoding="utf-8")
+    requests, errors = [], []
+
+    with browser.new_context(offline=True, viewport={"width": 380, "height": 700}) as context:
+        page = context.new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        page.goto(path.as_uri())
+
+        assert page.locator("#verdict").inner_text() == found.verdict
+        assert page.get_by_role("cell", name="1x2x8 * 2x2x3").is_visible()
+        assert page.get_by_role("cell", name=found.layers[0].names[0]).is_visible()
+        assert page.locator(".bar").count() == 2 * len(found.shares)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert (requests, errors) == ([path.as_uri()], [])
 
 
