@@ -104,7 +104,7 @@ def _start(run: Run) -> Run:
         order.write_bytes(pickle.dumps(replace(run, is_complete=False)))
         with output.open("wb") as file:
             code = subprocess.call(
-                [sys.executable, "-m", "convtune.cli.compared", order],
+                [sys.executable, "-c", "from convtune.cli.compared import main; main()", order],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,

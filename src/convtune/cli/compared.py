@@ -103,7 +103,8 @@ def _measure(run: Run) -> Iterator[None]:
                 yield
 
 
-def main(path: Path) -> None:
+def main() -> None:
+    path = Path(sys.argv[1])
     run: Run = pickle.loads(path.read_bytes())
     scopes, process = contextlib.ExitStack(), os.getpid()
     scout, measuring = _Scout(run), _measure(run)
@@ -150,9 +151,3 @@ def _stop_program() -> None:
             child.kill()
     finally:
         os._exit(0)
-
-
-if __name__ == "__main__":
-    from convtune.cli import compared  # Or its classes would be pickled as __main__'s.
-
-    compared.main(Path(sys.argv[1]))
