@@ -267,11 +267,31 @@ def _reading(conv: GeneralConvolution) -> Reading:
             return xlas
         if all(axis.taps <= _MOST_USUAL_TAPS for axis in conv.axes):
             return next(each for each in others if (each.direction, each.a) == ("forward", "lhs"))
-    if is_plain and _is_transposed(conv):
+    if is_plain and (direction := _direction_with_rhs_as_filter(conv)):
         for each in readings(conv):
-            if (each.direction, each.a) == ("backward_input", "lhs"):
+            if (each.direction, each.a) == (direction, "lhs"):
                 return each
     return shortlist(conv)[0]
+
+
+def _direction_with_rhs_as_filter(conv: GeneralConvolution) -> str | None:
+    """None unless the text shows that rhs is a filter. Only a filter is reversed."""
+    if _is_transposed(conv):
+        return "backward_input"
+    if not any(a.reversal for a in conv.axes):
+        return None
+    # A gradient has no stride. It is padded by less than its filter, plus the rows that a strided
+    # layer never read.
+    could_be_gradient = all(
+        a.stride == 1 and a.low < a.reach and a.high < a.reach + a.lhs_dilation - 1
+        for a in conv.axes
+    )
+    if any(a.lhs_dilation > 1 for a in conv.axes):
+        return "backward_input" if could_be_gradient else None
+    # As a gradient, this would be that of a layer with more padding than image.
+    sliding = [a for a in conv.axes if a.taps > 1]
+    shrinks = sliding and all(a.outputs < a.taps and a.low == a.high == 0 for a in sliding)
+    return "backward_input" if could_be_gradient and not shrinks else "forward"
 
 
 def _is_transposed(conv: GeneralConvolution) -> bool:
