@@ -135,6 +135,107 @@ def test_onnx_subgraphs_functions_and_computed_sizes(onnx):
     ]
 
 
+def parsed(onnx, body, inputs="float[n, 2, 9] x"):
+    """A model with the filter w, and a few constants."""
+    text = f"""<ir_version: 8, opset_import: ["" : 18, "com.microsoft" : 1, "mine" : 1]>
+        model ({inputs}) => (float[?, ?, ?] y) <
+            float[2, 2, 1] w = {{0, 0, 0, 0}}, int64 zero = {{0}}, int64 one = {{1}},
+            int64 two = {{2}}, int64[1] first = {{0}}, int64[1] last = {{2}},
+            int64[2] lead = {{1, 2}}
+        > {{ {body} }}"""
+    return onnx.parser.parse_model(text).SerializeToString()
+
+
+# As a speech model does: durations give the number of frames, which sizes two tensors.
+SPEECH = """
+    durations = Conv(x, w)
+    sums = ReduceSum <keepdims = 0> (durations, lead)
+    lengths = Cast <to = 7> (sums)
+    frames = ReduceMax <keepdims = 0> (lengths)
+    steps = Range(zero, frames, one)
+    spread = Gather <axis = 2> (x, steps)
+    up = ConvTranspose <strides = [2], output_padding = [1]> (spread, w)
+    twice = Mul(frames, two)
+    listed = Unsqueeze(twice, first)
+    shape = Concat <axis = 0> (lead, listed)
+    noise = ConstantOfShape(shape)
+    mixed = Add(up, noise)
+    y = Conv(mixed, w)
+"""
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_an_onnx_size_that_depends_on_the_data_has_a_name_and_a_default(onnx, batch):
+    assumed, (remark,) = read(parsed(onnx, SPEECH), batch=batch)
+    given, remarks = read(parsed(onnx, SPEECH), batch=batch, dims={"frames": 7, "frame": 1})
+
+    assert [x.input for x in assumed] == [(batch, 2, size) for size in (9, 100, 200)]
+    assert remark.endswith("depends on the data is taken to be 100; set it with --dim frames=N")
+    assert [x.input[2] for x in given] == [9, 7, 14]
+    assert remarks == ["w.txt: --dim frame is not used; the dynamic sizes are: n, frames"]
+
+
+def test_onnx_sizes_from_a_count_and_from_an_input(onnx):
+    body = """
+        unused = NonZero(x)
+        found = NonZero(scores)
+        chosen = Squeeze(found, first)
+        boxes = Gather(x, chosen)
+        features = Conv(boxes, w)
+        steps = Range(zero, length, one)
+        spread = Gather <axis = 2> (features, steps)
+        y = Conv(spread, w)
+    """
+    data = parsed(onnx, body, "float[n, 2, 9] x, float[n] scores, int64 length")
+    layers, (remark,) = read(data, batch=8, dims={"found": 5})
+
+    assert [x.input for x in layers] == [(5, 2, 9), (5, 2, 100)]
+    assert remark.endswith("set it with --dim length=N")
+
+
+@pytest.mark.parametrize(
+    ("body", "size"),
+    [
+        # PyTorch's export of a pad joins an empty list to the amounts.
+        (
+            "none = ConstantOfShape <value = int64[1] {0}> (first) "
+            "pads = Concat <axis = 0> (first, first, last, none, first, first, last) "
+            "h = Pad(x, pads)",
+            13,
+        ),
+        ("found = NonZero(lead) steps = Squeeze(found, first) h = Gather <axis = 2> (x, steps)", 2),
+        ('h = com.microsoft.FusedConv <activation = "Relu", strides = [2]> (x, w)', 5),
+        (
+            "flat = Flatten(x) parts = STFT <onesided = 1> (flat, one, , two) "
+            "both = ReduceSum <keepdims = 0> (parts, last) h = Transpose <perm = [0, 2, 1]> (both)",
+            17,
+        ),
+    ],
+    ids=["empty list", "arange", "fused", "stft"],
+)
+def test_an_onnx_size_that_the_graph_settles_is_never_assumed(onnx, body, size):
+    layers, remarks = read(parsed(onnx, f"{body} y = Conv(h, w)"), batch=1)
+
+    assert layers[-1].input == (1, 2, size)
+    assert not any("left out" in remark or "--dim" in remark for remark in remarks)
+
+
+def test_an_onnx_size_behind_an_unknown_operator_is_not_assumed(onnx):
+    body = """
+        seen = Conv(x, w)
+        hidden = mine.Secret(x)
+        shape = Shape(hidden)
+        size = Gather(shape, two)
+        steps = Range(zero, size, one)
+        h = Gather <axis = 2> (x, steps)
+        y = Conv(h, w)
+    """
+    layers, (remark,) = read(parsed(onnx, body), batch=1)
+
+    assert [layer.name for layer in layers] == ["seen"]
+    assert "node y: left out: its sizes cannot be inferred" in remark
+
+
 def test_onnx_is_tuned_without_its_external_weights(onnx, tmp_path, capsys):
     model = onnx.load_model_from_string(one_node(onnx, "Conv"))
     where = {"location": "weights", "size_threshold": 0}

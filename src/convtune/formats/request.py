@@ -1,7 +1,7 @@
 """What the user tells a reader: the sizes that a file leaves open, and where remarks go."""
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from convtune.core.errors import ConvtuneWarning, InvalidWorkload
@@ -28,15 +28,18 @@ class Request:
             )
         return self.image_size * (rank // len(self.image_size))
 
-    def bind(self, inputs: Iterable[Sequence[int | str]], source: str) -> dict[str, int]:
-        """Values for the named axes of a model's inputs, as far as the request gives them."""
-        shapes = [shape for shape in inputs if shape]
-        names = dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str))
+    def report_unused_dims(self, names: Collection[str], source: str) -> None:
         if unknown := [name for name in self.dims if name not in names]:
             self.remark(
                 f"{source}: --dim {unknown[0]} is not used; "
                 f"the dynamic sizes are: {', '.join(names) or 'none'}"
             )
+
+    def bind(self, inputs: Iterable[Sequence[int | str]], source: str) -> dict[str, int]:
+        """Values for the named axes of a model's inputs, as far as the request gives them."""
+        shapes = [shape for shape in inputs if shape]
+        names = dict.fromkeys(size for shape in shapes for size in shape if isinstance(size, str))
+        self.report_unused_dims(names, source)
         values: dict[str, int] = {}
         has_image = False
         for shape in shapes:
