@@ -136,7 +136,7 @@ def test_a_batch_file_includes_others_under_its_options(tmp_path):
 
 
 def test_lists_beyond_the_limit_are_refused_before_any_layer_is_made(tmp_path, monkeypatch):
-    monkeypatch.setattr(benchdnn, "_read_descriptor", None)
+    monkeypatch.setattr(benchdnn, "read_descriptor", None)
     (tmp_path / "shapes").write_text("ic2oc2ih4kh1\n" * 10)
     (tmp_path / "twice").write_text("--batch=shapes --batch=shapes")
     sizes = ",".join(map(str, range(1, 1001)))

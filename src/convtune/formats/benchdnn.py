@@ -14,12 +14,11 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from convtune.core.errors import Unsupported
+from convtune.formats.benchdnn_log import PAIR, batch_lines
 from convtune.formats.collector import LayerCollector, held_dtype
 from convtune.formats.layer import ConvLayer, SpatialAxis, fitted_layer, weight_channels
 from convtune.formats.table import plain_text
 
-_PAIR = re.compile(r"(g|mb|[io]c|[iokspd][dhw])([0-9]{1,18})_?")
-SIGN = re.compile(rf"(?<!\S)(?:(?:{_PAIR.pattern}){{3}}|--batch=|--(?:de)?conv(?!\S))")
 _OTHER_DRIVERS = re.compile(
     "binary|[bgl]norm|brgemm|concat|eltwise|graph|ip|lrn|matmul|pool|prelu|reduction|reorder|"
     "resampling|rnn|self|shuffle|softmax|sum|zeropad"
@@ -29,10 +28,11 @@ _EPILOGUES = ("attr", "attr-post-ops", "attr-scales", "attr-oscale", "attr-zero-
 _READ = [f"--{name}" for name in (*_LISTS, "cfg", "match", "batch", "reset", "conv", "deconv")]
 # These say how benchdnn runs a problem, or state what a layer has no field for.
 _IGNORED = re.compile(
-    r"v\d*|verbose|mode(-modifier)?|engine|alg|[wd]tag|(skip-)?impl|canonical|start|cold-cache|"
+    r"v\d*|verbose|mode(-modifier)?|engine|alg|[wd]tag|canonical|start|cold-cache|"
     "allow-(enum-tags-only|unimpl)|attr-(same-pd-check|scratchpad|fpmath)|cpu-isa-hints|"
     "ctx-(init|exe)|fast-ref(-gpu)?|(fix-times|max-ms)-per-prb|perf-template|mem-check|"
-    "(sycl-)?memory-kind"
+    "(sycl-)?memory-kind|summary|attr-(acc-mode|deterministic)|stream-kind|repeats-per-prb|"
+    "num-streams|execution-mode|(global-)?(skip-)?impl|check-ref-impl"
 )
 _MOST_LAYERS = 100_000
 _MOST_INCLUDED_BYTES = 64 << 20
@@ -52,7 +52,7 @@ _DIRECTIONS = {
 }
 _DTYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 _DTYPES |= {"s8": "int8", "u8": "uint8"}
-_LAYOUTS = {
+LAYOUTS = {
     **dict.fromkeys(("abx", "abc", "abcd", "abcde", "ncw", "nchw", "ncdhw"), "channels_first"),
     **dict.fromkeys(("axb", "acb", "acdb", "acdeb", "nwc", "nhwc", "ndhwc"), "channels_last"),
 }
@@ -89,8 +89,8 @@ def _expand(descriptor: _Descriptor, collector: LayerCollector) -> None:
     for chosen in _combinations(state.lists):
         with collector.at(*place):
             for fields in _layer_fields(chosen):
-                collector.add(_read_descriptor(word, transposed=transposed, **fields))
-            if (tag := chosen.get("stag", "any")) not in (*_LAYOUTS, "any", "undef"):
+                collector.add(read_descriptor(word, transposed=transposed, **fields))
+            if (tag := chosen.get("stag", "any")) not in (*LAYOUTS, "any", "undef"):
                 collector.remark(f"--stag={tag:.40} is neither abx nor axb, so it sets no layout")
             for name in sorted(state.epilogues):
                 collector.remark(f"the convolution is tuned without its --{name}")
@@ -107,14 +107,14 @@ class _Batch:
 
     def read(self, text: str, files: list[Path]) -> None:
         """`files` ends with this one, after those that included it."""
-        for line, word in _words(text):
+        for line, word in _words(batch_lines(text, self._collector, str(files[-1]))):
             with self._collector.at(*(place := (f"line {line}", str(files[-1])))):
-                if word.endswith(("benchdnn", "benchdnn.exe", "__REPRO:")):  # A new command starts.
+                if word.endswith(("benchdnn", "benchdnn.exe")):  # A new command starts.
                     self._driver, self._state = "conv", _State()
                 elif word.startswith("-"):
                     self._option(word, files)
                 else:
-                    self._descriptor(word, place)
+                    self._descriptor(word.strip("'"), place)
 
     def _option(self, word: str, files: list[Path]) -> None:
         written, has_value, value = word.partition("=")
@@ -188,11 +188,9 @@ class _Batch:
         self.descriptors.append(_Descriptor(word, place, self._driver == "deconv", state))
 
 
-def _words(text: str) -> Iterator[tuple[int, str]]:
+def _words(lines: list[str]) -> Iterator[tuple[int, str]]:
     start = ""
-    for number, line in enumerate(text.split("\n"), 1):
-        if "__REPRO:" in line:  # benchdnn's own output: a verdict, then the command.
-            line = line[line.index("__REPRO:") :]
+    for number, line in enumerate(lines, 1):
         for word in line.split():
             if word.startswith(("#", "```")):
                 break
@@ -231,15 +229,15 @@ def _layer_fields(chosen: Mapping[str, str]) -> Iterator[dict[str, Any]]:
         raise ValueError(f"--bia-dt must be undef or a type such as f32, got {chosen['bia-dt']!r}")
     fields = {
         "batch": int(batch),
-        "dtype": _dtype(chosen["dt"]) if "dt" in chosen else None,
-        "layout": _LAYOUTS.get(chosen.get("stag", "")),
+        "dtype": read_dtype(chosen["dt"]) if "dt" in chosen else None,
+        "layout": LAYOUTS.get(chosen.get("stag", "")),
     }
     for direction, bias in _DIRECTIONS.get(chosen.get("dir", "").upper(), [(None, None)]):
         has_bias = chosen["bia-dt"] != "undef" if "bia-dt" in chosen else bias
         yield {**fields, "direction": direction, "bias": has_bias}
 
 
-def _dtype(text: str) -> str:
+def read_dtype(text: str) -> str:
     """--dt joins the types of source, weights and destination with colons; --cfg with nothing."""
     types = re.findall(r"bf16|f(?:16|32|64)|[su]8|[^:]+", text.removesuffix("_full"))
     if not types:
@@ -250,9 +248,9 @@ def _dtype(text: str) -> str:
     return dtypes[0]
 
 
-def _read_descriptor(word: str, *, transposed: bool, batch: int, **fields: Any) -> ConvLayer:
+def read_descriptor(word: str, *, transposed: bool, batch: int = 0, **fields: Any) -> ConvLayer:
     """A `batch` of 0 leaves the descriptor's own."""
-    values, name = _pairs(word)
+    values, name = _pairs(word.strip('"'))
     if missing := [key for key in ("ic", "oc") if not values.get(key)]:
         raise ValueError(f"a descriptor needs {' and '.join(missing)} above 0, got {word[:80]!r}")
     axes = [_axis(values, letter, transposed) for letter in _letters(values)]
@@ -268,7 +266,7 @@ def _read_descriptor(word: str, *, transposed: bool, batch: int, **fields: Any) 
 
 def _pairs(word: str) -> tuple[dict[str, int], str]:
     values, at = {}, 0
-    while pair := _PAIR.match(word, at):
+    while pair := PAIR.match(word, at):
         values[pair[1]], at = int(pair[2]), pair.end()
     if not at or word[at : at + 1] not in ("", "n"):
         raise ValueError(

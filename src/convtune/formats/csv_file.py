@@ -8,6 +8,7 @@ import dataclasses
 import difflib
 import functools
 import gc
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -19,7 +20,7 @@ from convtune.core.fusion import PLAIN
 from convtune.formats import spellings
 from convtune.formats.layer import DETAILS, ConvLayer
 from convtune.formats.request import Request
-from convtune.formats.table import Row, error_at, find_table, is_comment
+from convtune.formats.table import Row, Table, error_at, find_table, is_comment
 
 _SHAPES = ("input", "weight")
 _NUMBERS = ("n", "c", "h", "w", "k", "r", "s")
@@ -77,6 +78,7 @@ _LOOKALIKES = {
 }
 _EMPTY = ("", "-", "na", "n/a", "nan", "none", "null")
 _MOST_TITLES_LISTED = 10
+_MOST_ROWS_SAMPLED = 100
 
 # Other locales' separators too: split there, the rest of a name could start a formula.
 _NEEDS_QUOTES = re.compile(r'[",;|]')
@@ -129,8 +131,29 @@ def read_csv(text: str, source: str, request: Request | None = None) -> list[Con
     return layers
 
 
-def has_header(text: str, source: str) -> bool:
-    return find_table(text, source, _is_header) is not None
+def resembles_csv(text: str, source: str, *, needs_rows: bool) -> bool:
+    """Whether a text that read_csv refuses was meant to be CSV.
+
+    A header alone is weak evidence: a traceback can have the line "input, weight, bias".
+    """
+    if (table := find_table(text, source, _is_header) or _near_header(text, source)) is None:
+        table = find_table(text, source, lambda cells: _looks_like_layer(Row(0, list(cells))))
+        return table is not None and not needs_rows and not table.title  # Rows without a header.
+    rows = []
+    with contextlib.suppress(InvalidWorkload):
+        for row in itertools.islice(table.rows, _MOST_ROWS_SAMPLED):
+            rows.append(row)  # Those before a fault count.
+    if not rows:
+        return not needs_rows
+    titles = rows[0].cells
+    widths = {len(row.cells) for row in (*table.title, *rows[1:]) if _looks_like_layer(row)}
+    if needs_rows:
+        return _is_header(titles) and len(titles) in widths
+    return bool(widths) or 2 * sum(map(bool, _columns(titles))) >= sum(map(bool, titles))
+
+
+def _near_header(text: str, source: str) -> Table | None:
+    return find_table(text, source, lambda cells: sum(map(bool, _columns(cells))) >= 2)
 
 
 def _columns(titles: Sequence[str]) -> list[str | None]:
@@ -149,7 +172,7 @@ def _why_no_header(text: str, source: str) -> str:
     if not text.strip():
         return "the file is empty"
     rule = f"a header with the columns {_FORMS} is needed"
-    table = find_table(text, source, lambda cells: sum(map(bool, _columns(cells))) >= 2)
+    table = _near_header(text, source)
     if table is None or (row := next(table.rows, None)) is None:
         return f"{rule}, and there is none"
     found = _columns(row.cells)

@@ -42,7 +42,9 @@ def plain_text(data: bytes, source: str) -> str:
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Zeros may stand where a crash lost rows, so they are not passed over.
     if (zero := text.find("\0")) >= 0:
-        cause = "a NUL byte, so this is not a text file, or it is damaged; save it as CSV"
+        cause = (
+            "a NUL byte, so this is not a text file, or it is damaged; save a spreadsheet as CSV"
+        )
         raise error_at(source, text.count("\n", 0, zero) + 1, cause)
     return text
 

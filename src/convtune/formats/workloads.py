@@ -1,21 +1,33 @@
 """Finds a workload, built in or by its path, and hands it to the reader of its format."""
 
 import functools
+import gzip
 import io
 import os
 import re
 import sys
+import zlib
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import torch
 
 from convtune.core.errors import InvalidWorkload, how_to_install, summary
-from convtune.formats import benchdnn, hlo, miopen, stablehlo, zoo
+from convtune.formats import (
+    benchdnn,
+    benchdnn_log,
+    convolution_params,
+    hlo,
+    miopen,
+    onednn_verbose,
+    profiler_trace,
+    stablehlo,
+    zoo,
+)
 from convtune.formats.collector import LayerCollector
-from convtune.formats.csv_file import has_header, read_csv
+from convtune.formats.csv_file import read_csv, resembles_csv
 from convtune.formats.exported import read_exported
 from convtune.formats.layer import ConvLayer
 from convtune.formats.request import Request
@@ -23,18 +35,34 @@ from convtune.formats.table import plain_text
 
 _MOST_BYTES = 64 << 20
 _MOST_MODEL_BYTES = 2 << 30  # Protobuf's own limit.
+_MOST_TRACE_BYTES = 1 << 30
+# The first that a text shows the sign of reads it. Those with a name can share a log, and so are
+# reported if another comes first.
 _TEXT_FORMATS = (
-    (miopen.COMMAND, miopen.read_miopen),
-    (stablehlo.SIGN, stablehlo.read_stablehlo),
-    (hlo.SIGN, hlo.read_hlo),
-    (benchdnn.SIGN, benchdnn.read_benchdnn),
+    (profiler_trace.SIGN, profiler_trace.read_profiler_trace, None),
+    (miopen.COMMAND, miopen.read_miopen, None),
+    (benchdnn_log.RESULT, benchdnn.read_benchdnn, "benchdnn's results"),
+    (onednn_verbose.CONVOLUTION, onednn_verbose.read_onednn_verbose, "oneDNN's verbose lines"),
+    (convolution_params.SIGN, convolution_params.read_convolution_params, "ConvolutionParams"),
+    (stablehlo.SIGN, stablehlo.read_stablehlo, None),
+    (hlo.SIGN, hlo.read_hlo, None),
+    (benchdnn_log.COMMAND, benchdnn.read_benchdnn, None),
+    (benchdnn_log.BATCH_LINE, benchdnn.read_benchdnn, None),
+    (onednn_verbose.SIGN, onednn_verbose.read_onednn_verbose, None),
+)
+_FORMATS = (
+    "convtune reads CSV with the columns input and weight, ONNX and torch.export models, PyTorch "
+    "profiler traces, PyTorch's ConvolutionParams dump, HLO, StableHLO, XLA's autotune dumps, "
+    "MIOpenDriver commands, benchdnn's batch files and output, and oneDNN's verbose log"
 )
 # Protobuf has no magic number, but a model starts with ir_version and then another of its fields.
 _ONNX = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _ZIP = b"PK\x03\x04"
 _CUDNN_CALL = b"__cudnn$conv"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # In a log that was written for a terminal.
-_HEAD_BYTES = 4
+_GZIP = b"\x1f\x8b"
+_JSON = re.compile(rb'\s*[\[{]\s*["{]')
+_HEAD_BYTES = 64
 _PLAIN = Request()
 
 _BUILTIN_FILES = ("small", "inception", "suite", "models")
@@ -81,15 +109,28 @@ def _without_file(workload: str, request: Request) -> list[ConvLayer]:
 
 
 def _read_stream(file: IO[bytes], source: str, request: Request) -> list[ConvLayer]:
-    """Formats are told apart here, by content."""
     head = file.read(_HEAD_BYTES)
-    if head == _ZIP:
+    if not head.startswith(_GZIP):
+        return _read_unpacked(head, file, source, request)
+    try:
+        with gzip.open(io.BytesIO(_rest(head, file, source, _MOST_MODEL_BYTES))) as unpacked:
+            return _read_unpacked(unpacked.read(_HEAD_BYTES), unpacked, source, request)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InvalidWorkload(
+            f"{source}: this gzip file is damaged or cut short ({summary(error)})"
+        ) from None
+
+
+def _read_unpacked(head: bytes, file: Any, source: str, request: Request) -> list[ConvLayer]:
+    """Formats are told apart here, by content."""
+    if head.startswith(_ZIP):
         # Of a file, only the graph is read, however large the weights are.
         whole = (
             file if file.seekable() else io.BytesIO(_rest(head, file, source, _MOST_MODEL_BYTES))
         )
         return read_exported(whole, source, request)
-    data = _rest(head, file, source, _MOST_MODEL_BYTES if _ONNX.match(head) else _MOST_BYTES)
+    most = _MOST_TRACE_BYTES if _JSON.match(head) else _MOST_BYTES
+    data = _rest(head, file, source, _MOST_MODEL_BYTES if _ONNX.match(head) else most)
     if _ONNX.match(head) and _CUDNN_CALL not in data:  # A binary autotune dump starts alike.
         return _read_onnx(data, source, request)
     return _resized(_read_text(data, source, request), source, request)
@@ -108,26 +149,34 @@ def _rest(head: bytes, file: IO[bytes], source: str, most: int) -> bytes:
 def _read_text(data: bytes, source: str, request: Request) -> list[ConvLayer]:
     try:
         text = plain_text(data, source)
-    except InvalidWorkload:
+    except InvalidWorkload as error:
         if _CUDNN_CALL not in data:
-            raise
+            raise InvalidWorkload(f"{error}. {_FORMATS}") from None
         text = data.decode("latin-1")  # A binary autotune dump holds its HLO as text.
     # CSV comes first, as its cells may quote any of the others.
     try:
         return read_csv(text, source, request)
-    except InvalidWorkload:
-        log = _COLOUR.sub("", text)
-        if has_header(text, source) or not any(sign.search(log) for sign, _ in _TEXT_FORMATS):
+    except InvalidWorkload as error:
+        if not text or text.isspace() or resembles_csv(text, source, needs_rows=True):
             raise
-    return _read_log(log, source, request)
+        as_csv = error
+    if layers := _read_log(_COLOUR.sub("", text), source, request):
+        return layers
+    if resembles_csv(text, source, needs_rows=False):
+        raise as_csv
+    raise InvalidWorkload(f"{source}: the format of this file is not known. {_FORMATS}")
 
 
 def _read_log(text: str, source: str, request: Request) -> list[ConvLayer]:
     """A dump, script or log of another program. Empty if the text looks like none."""
-    for sign, read in _TEXT_FORMATS:
+    for rank, (sign, read, _) in enumerate(_TEXT_FORMATS):
         if sign.search(text):
             read(text, collector := LayerCollector(source, request))
-            return collector.layers()
+            layers = collector.layers()
+            for other, _, name in _TEXT_FORMATS[rank + 1 :]:
+                if name and other.search(text):
+                    request.remark(f"{source}: a file is read as one format; passed over: {name}")
+            return layers
     return []
 
 

@@ -1,0 +1,82 @@
+"""Picks benchdnn's commands and results out of a log or a script, and makes a batch file of them.
+
+Every line keeps its number, so messages still point into the user's file.
+"""
+
+import re
+from collections.abc import Iterator
+
+from convtune.core.errors import Unsupported
+from convtune.formats.collector import LayerCollector
+
+PAIR = re.compile(r"(g|mb|[io]c|[iokspd][dhw])([0-9]{1,18})_?")
+_DESCRIPTOR = rf"(?:{PAIR.pattern}){{3}}"
+_PROBLEM = rf"['\"]?(?:{_DESCRIPTOR}|--batch=|--(?:de)?conv(?!\S))"
+BATCH_LINE = re.compile(rf"^[ \t$]*+(?:-\S++[ \t]++)*?{_PROBLEM}", re.MULTILINE)
+COMMAND = re.compile(rf"benchdnn(?:\.exe)?['\"]?(?=[ \t]++(?:-\S++[ \t]++)*?(?:{_PROBLEM}|\\))")
+# A verdict, the progress that -v prints, and a line of --mode=P.
+RESULT = re.compile(
+    r"__REPRO:|(?:run|create): (?=(?:--\S++ ){0,40}?--(?:de)?conv )|(?P<perf>perf[,;\t][cg]pu\b)"
+)
+_OPTIONS_AND_DESCRIPTOR = re.compile(r"\s*+((?:-\S++\s++)*+[^\s,-][^\s,]*+)")
+_COMMENT = re.compile(r"(?<!\S)#(?![0-9]).*")  # Docker starts each line of its log with #12.
+_END_OF_COMMAND = re.compile(r"\s(?:\d?>|[|&;<])|;(?!\S)|`")
+# A result shows only the options that differ from benchdnn's defaults.
+_DEFAULTS = "--dir=FWD_B --dt=f32"
+
+
+def batch_lines(text: str, collector: LayerCollector, source: str) -> list[str]:
+    """A text without any command or result is a batch file already, and every word counts."""
+    lines = [_COMMENT.sub("", line).rstrip() for line in text.split("\n")]
+    if not any(RESULT.search(line) or COMMAND.search(line) for line in lines):
+        return lines
+    kept = [""] * len(lines)
+    last_command: list[int] = []
+    results: set[str] = set()
+    for rows in _continued(lines):
+        line, *others = (lines[row] for row in rows)
+        with collector.at(f"line {rows[0] + 1}", source):
+            if result := RESULT.search(line):
+                for row in last_command:  # Its results tell what it ran, batch files included.
+                    kept[row] = ""
+                last_command = []
+                joined = line[result.end() :] + "\n".join(["", *others])
+                problem = _problem(re.sub(r"\\\n\s*", "", joined), bool(result["perf"]))
+                if problem not in results:  # One run may be announced, timed and summed up.
+                    kept[rows[0]] = f"benchdnn {_DEFAULTS} {problem} benchdnn"
+                    results.add(problem)
+            elif commands := COMMAND.split(line)[:: COMMAND.groups + 1][1:]:
+                kept[rows[0]] = " ".join(f"benchdnn {_before_shell(each)}" for each in commands)
+                for row in rows[1:]:
+                    kept[row] = _before_shell(lines[row])
+                last_command = rows
+            elif BATCH_LINE.match(line) or re.fullmatch(r"(\s*+--[a-z]\S*+)++\s*+\\?", line):
+                for row in rows:
+                    kept[row] = lines[row]
+            elif re.search(rf"(?<![\w,]){_DESCRIPTOR}", line) and "_verbose" not in line:
+                collector.remark("passed over: it has a descriptor, but is no command or result")
+    return kept
+
+
+def _continued(lines: list[str]) -> Iterator[list[int]]:
+    """The indices of each line and of those that its backslash joins to it."""
+    rows: list[int] = []
+    for index, line in enumerate(lines):
+        rows.append(index)
+        if not line.endswith("\\") or index == len(lines) - 1:
+            yield rows
+            rows = []
+
+
+def _before_shell(text: str) -> str:
+    return _END_OF_COMMAND.split(text, maxsplit=1)[0]
+
+
+def _problem(text: str, is_perf: bool) -> str:
+    """Without quotes, which a line of --mode=P doubles."""
+    start = text.find("--") if is_perf else 0
+    if start < 0:
+        raise Unsupported("this perf line has no options; put %prb% in --perf-template")
+    if not (found := _OPTIONS_AND_DESCRIPTOR.match(text, start)):
+        raise Unsupported("the line ends before its descriptor")
+    return " ".join(re.sub(r'\\?"', "", found[1]).rstrip("`;|}").split())
