@@ -204,6 +204,7 @@ def test_onnx_sizes_from_a_count_and_from_an_input(onnx):
             13,
         ),
         ("found = NonZero(lead) steps = Squeeze(found, first) h = Gather <axis = 2> (x, steps)", 2),
+        ("beyond = Gather(lead, two) h = Relu(x)", 9),
         ('h = com.microsoft.FusedConv <activation = "Relu", strides = [2]> (x, w)', 5),
         (
             "flat = Flatten(x) parts = STFT <onesided = 1> (flat, one, , two) "
@@ -211,7 +212,7 @@ def test_onnx_sizes_from_a_count_and_from_an_input(onnx):
             17,
         ),
     ],
-    ids=["empty list", "arange", "fused", "stft"],
+    ids=["empty list", "arange", "bad index", "fused", "stft"],
 )
 def test_an_onnx_size_that_the_graph_settles_is_never_assumed(onnx, body, size):
     layers, remarks = read(parsed(onnx, f"{body} y = Conv(h, w)"), batch=1)

@@ -119,9 +119,9 @@ def test_a_sample_gives_its_one_layer(text, input, weight, stride, padding, dire
 
 
 @every_sample
-def test_a_sample_reads_the_same_from_windows_and_from_gzip(text):
+def test_a_sample_reads_the_same_from_windows_gzip_and_markdown(text):
     assert only(text.replace("\n", "\r\n").encode("utf-16")) == only(text)
-    assert only(gzip.compress(text.encode())) == only(text)
+    assert only(gzip.compress(text.encode())) == only(f"```text\n{text}\n```\n") == only(text)
 
 
 @every_sample
@@ -182,7 +182,7 @@ def test_benchdnns_results_have_its_defaults_and_each_counts_once():
         3:PASSED __REPRO: --matmul 2x3:3x4
         perf,cpu,jit:avx2,,FWD_B,f32,1,2,2,4,4
         4:PASSED __REPRO: --conv --dir=BWD_D
-        I also tried mb9ic2oc2ih4kh1
+        I also tried bm9ic2oc2ih4kh1
     ''')
 
     assert [(x.count, x.transposed, x.direction, x.dtype, x.bias) for x in layers] == [
@@ -417,6 +417,7 @@ def test_the_operators_arguments_are_in_the_order_of_their_schemas():
         (VERBOSE.replace(RUN, ""), "there is no convolution"),
         (TRACE[:-40], r"line \d+: this trace is not valid JSON, and may be cut short"),
         (TRACE.replace("Concrete Inputs", "Other"), "no strides and padding; .* 2.1 or later"),
+        (trace_of(CALL | {"ts": float("inf")}), "damaged .*ts and dur must be finite"),
         (trace_of(CALL | {"cat": "kernel"}), "no convolution operator .*ProfilerActivity.CPU"),
     ],
     ids=lambda text: text[:20],

@@ -16,7 +16,8 @@ BATCH_LINE = re.compile(rf"^[ \t$]*+(?:-\S++[ \t]++)*?{_PROBLEM}", re.MULTILINE)
 COMMAND = re.compile(rf"benchdnn(?:\.exe)?['\"]?(?=[ \t]++(?:-\S++[ \t]++)*?(?:{_PROBLEM}|\\))")
 # A verdict, the progress that -v prints, and a line of --mode=P.
 RESULT = re.compile(
-    r"__REPRO:|(?:run|create): (?=(?:--\S++ ){0,40}?--(?:de)?conv )|(?P<perf>perf[,;\t][cg]pu\b)"
+    r"__REPRO:|(?:run|create): (?=(?:--\S++ ){0,40}?--(?:de)?conv )|"
+    r"(?P<perf>\bperf[,;\t][cg]pu\b)"
 )
 _OPTIONS_AND_DESCRIPTOR = re.compile(r"\s*+((?:-\S++\s++)*+[^\s,-][^\s,]*+)")
 _COMMENT = re.compile(r"(?<!\S)#(?![0-9]).*")  # Docker starts each line of its log with #12.
@@ -50,10 +51,10 @@ def batch_lines(text: str, collector: LayerCollector, source: str) -> list[str]:
                 for row in rows[1:]:
                     kept[row] = _before_shell(lines[row])
                 last_command = rows
-            elif BATCH_LINE.match(line) or re.fullmatch(r"(\s*+--[a-z]\S*+)++\s*+\\?", line):
+            elif BATCH_LINE.match(line) or re.match(r"\s*+--[a-z]", line):
                 for row in rows:
                     kept[row] = lines[row]
-            elif re.search(rf"(?<![\w,]){_DESCRIPTOR}", line) and "_verbose" not in line:
+            elif re.search(_DESCRIPTOR, line) and "_verbose" not in line:
                 collector.remark("passed over: it has a descriptor, but is no command or result")
     return kept
 

@@ -251,8 +251,13 @@ def _value(node: Any, model: Any, types: Mapping[str, Any], values: Mapping[str,
     # Old exporters write arange as NonZero, whose result is no longer than its operand.
     if not (is_small and node.op_type in _FOLDED) and node.op_type != "NonZero":
         return None
-    evaluator = onnx.reference.ReferenceEvaluator(node, opsets=_opsets(model))
-    outputs: Any = evaluator.run(None, {n: onnx.numpy_helper.to_array(values[n]) for n in names})
+    operands = {name: onnx.numpy_helper.to_array(values[name]) for name in names}
+    try:
+        with np.errstate(all="ignore"):
+            evaluator = onnx.reference.ReferenceEvaluator(node, opsets=_opsets(model))
+            outputs: Any = evaluator.run(None, operands)
+    except Exception:  # Such as an index beyond a given size. Most results decide no shape.
+        return None
     return np.asarray(outputs[0])
 
 

@@ -5,6 +5,7 @@ _convolution, and then a library's. Exactly one of them is read.
 """
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -15,8 +16,9 @@ from convtune.formats.collector import LayerCollector, held_dtype
 from convtune.formats.layer import WINDOW, ConvLayer, aten_layer, is_channels_last
 from convtune.formats.table import error_at
 
-SIGN = re.compile(r'\A\s*+[\[{](?s:.*?)(?:"traceEvents"\s*:|"ph"\s*:\s*"X")')
+SIGN = re.compile(r'\A\s*+(?:```\w*+\s*+)?[\[{](?s:.*?)(?:"traceEvents"\s*:|"ph"\s*:\s*"X")')
 _CONVOLUTION = re.compile(r"(?!\w*::\w*(?:reorder|prepack))\w+::\w*conv(?!er)\w*")
+_FENCE = re.compile(r"^```\w*", re.MULTILINE)
 _FUSED = re.compile("relu|pointwise")
 _OPERATOR_CATEGORIES = ("cpu_op", "operator")
 
@@ -101,12 +103,16 @@ def _events(text: str, collector: LayerCollector) -> list[_Event]:
             recorded = json.dumps({key: given[key] for key in _RECORDED if key in given})
             thread = f"{entry.get('pid')} {entry.get('tid')}"
             end = start + float(entry["dur"])
+            if not math.isfinite(end):
+                raise ValueError(f"ts and dur must be finite, got {start} and {entry['dur']}")
             events.append(_Event(thread, start, end, entry["name"], recorded))
         return None
 
     try:
         # The profiler does not escape control characters in names.
-        json.loads(text, object_hook=collect, strict=False)
+        json.loads(
+            _FENCE.sub("", text) if "```" in text else text, object_hook=collect, strict=False
+        )
     except json.JSONDecodeError as error:
         cause = f"this trace is not valid JSON, and may be cut short ({error.msg})"
         raise error_at(collector.source, error.lineno, cause) from None
