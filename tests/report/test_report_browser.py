@@ -42,8 +42,8 @@ def page(browser, tmp_path, request):
 
 
 def test_a_comparisons_page_has_its_findings_and_fits_a_phone(browser, tmp_path):
-    layer = torch.nn.ModuleDict({HOSTILE.replace(".", ""): torch.nn.Conv1d(2, 2, 3)})
-    layer.forward = next(layer.children())
+    layer = torch.nn.Sequential()
+    layer.add_module(name := HOSTILE.replace(".", ""), torch.nn.Conv1d(2, 2, 3))
     found = convtune.compare(lambda: layer(torch.ones(1, 2, 8)), rounds=3, effort="quick")
     (path := tmp_path / "page.html").write_text(found.to_html(HOSTILE), encoding="utf-8")
     requests, errors = [], []
@@ -56,7 +56,7 @@ def test_a_comparisons_page_has_its_findings_and_fits_a_phone(browser, tmp_path)
 
         assert page.locator("#verdict").inner_text() == found.verdict
         assert page.get_by_role("cell", name="1x2x8 * 2x2x3").is_visible()
-        assert page.get_by_role("cell", name=found.layers[0].names[0]).is_visible()
+        assert page.get_by_role("cell", name=name).is_visible()
         assert page.locator(".bar").count() == 2 * len(found.shares)
         assert page.evaluate("document.documentElement.scrollWidth") <= 380
     assert (requests, errors) == ([path.as_uri()], [])
