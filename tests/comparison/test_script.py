@@ -1,4 +1,6 @@
 import json
+import os
+import select
 import sys
 from pathlib import Path
 
@@ -132,6 +134,27 @@ def test_a_programs_failure_is_shown(script, capfd):
 
     error = capfd.readouterr().err
     assert "ValueError: its own words" in error and "failed with exit code 1" in error
+
+
+def test_an_interrupted_program_saves_nothing_and_leaves_no_process(script):
+    os.mkfifo("pipe")
+    pipe = os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)
+    name = script(f"""
+import os, signal, subprocess, time
+assert os.getpgrp() != {os.getpgrp()}, "a terminal's Ctrl-C would reach the program"
+subprocess.Popen(["sleep", "120"], stdout=open("pipe", "w"))
+try:
+    os.kill({os.getpid()}, signal.SIGTERM)
+    time.sleep(120)
+finally:
+    open("checkpoint", "w")
+""")
+
+    assert main(["compare", name]) == 130
+
+    assert select.select([pipe], [], [], 60)[0] and os.read(pipe, 1) == b""  # No writer is left.
+    assert not Path("checkpoint").exists()
+    os.close(pipe)
 
 
 def test_a_run_that_ends_early_is_no_measurement(script):

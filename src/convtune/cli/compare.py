@@ -1,13 +1,16 @@
 """convtune compare: runs a program several times, without and with convtune in turns."""
 
+import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 from convtune.cli.compared import PROFILED_STEPS, Activity, Run
 from convtune.cli.options import settings_of
@@ -103,13 +106,7 @@ def _start(run: Run) -> Run:
         order, output = Path(folder, "run"), Path(folder, "output")
         order.write_bytes(pickle.dumps(replace(run, is_complete=False)))
         with output.open("wb") as file:
-            code = subprocess.call(
-                [sys.executable, "-c", "from convtune.cli.compared import main; main()", order],
-                stdin=subprocess.DEVNULL,
-                stdout=file,
-                stderr=file,
-                env=environment,
-            )
+            code = _call(order, file, environment)
         done: Run = pickle.loads(order.read_bytes())
         if code == 0 and done.is_complete:
             return done
@@ -122,3 +119,29 @@ def _start(run: Run) -> Run:
         f"{how} ended before it could be measured. Every run must take the same steps, so one "
         "must not resume where another stopped, nor end with os._exit()"
     )
+
+
+def _call(order: Path, output: BinaryIO, environment: dict[str, str]) -> int:
+    """In a session of its own, as a program that saw Ctrl-C might save over a good checkpoint."""
+    with contextlib.ExitStack() as stack:
+        for number in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):
+            if signal.getsignal(number) == signal.SIG_DFL:  # It would leave the program running.
+                signal.signal(number, signal.default_int_handler)
+                stack.callback(signal.signal, number, signal.SIG_DFL)
+        process = subprocess.Popen(
+            [sys.executable, "-c", "from convtune.cli.compared import main; main()", order],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env=environment,
+            start_new_session=True,
+        )
+        try:
+            return process.wait()
+        finally:
+            process.kill()
+            process.wait()
+            if sys.platform != "win32":
+                # What it started. multiprocessing's tracker outlives this signal, and cleans up.
+                with contextlib.suppress(OSError):
+                    os.killpg(process.pid, signal.SIGTERM)

@@ -146,8 +146,7 @@ def main() -> None:
 
 def _stop_program() -> None:
     """At once, as its own clean-up might save a model that has had a few steps over a good one."""
-    try:
-        for child in multiprocessing.active_children():  # Such as a data loader's workers.
+    if sys.platform == "win32":  # Elsewhere, the command ends the whole process group.
+        for child in multiprocessing.active_children():
             child.kill()
-    finally:
-        os._exit(0)
+    os._exit(0)
