@@ -5,6 +5,7 @@ from torch import nn
 
 import convtune
 from convtune.comparison import function
+from convtune.comparison.side import Side
 from convtune.runtime import state
 
 
@@ -117,6 +118,24 @@ def test_a_step_that_uses_convtune_itself_still_gets_a_side_without(device, way)
     assert set(served) == {False} and "neither side" not in str(found)
     assert sorted(layers_of(found).values()) == sorted(LAYERS.values())
     assert all(each.after for each in found.layers) and ("0.conv", "1.conv") in layers_of(found)
+
+
+def test_a_callers_profiler_is_refused_and_keeps_its_events():
+    with torch.profiler.profile() as profiler:
+        torch.ones(1)
+        with pytest.raises(convtune.ConvtuneError, match="turn off your own"):
+            convtune.compare(pytest.fail)
+
+    assert "aten::ones" in [event.name for event in profiler.events()]
+
+
+def test_a_step_that_starts_a_profiler_gets_no_false_shares():
+    with (
+        pytest.raises(convtune.ConvtuneError, match="turn off your own"),
+        Side().profiling(1),
+        torch.profiler.profile(),
+    ):
+        F.conv1d(torch.ones(1, 1, 2), torch.ones(1, 1, 1))
 
 
 def test_changing_sizes_share_a_row():

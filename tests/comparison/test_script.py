@@ -157,6 +157,20 @@ finally:
     os.close(pipe)
 
 
+def test_a_program_with_a_profiler_is_refused_without_its_clean_up(script, capfd):
+    name = script("""
+try:
+    with torch.profiler.profile():
+        model(x)
+finally:
+    open("checkpoint", "w")
+""")
+
+    assert main(["compare", "--effort", "quick", name]) == 1
+
+    assert "turn off your own" in capfd.readouterr().err and not Path("checkpoint").exists()
+
+
 def test_a_run_that_ends_early_is_no_measurement(script):
     run = Run([script("model(x)")], False, {}, 2, Side(), "off", Marker(False, "Sequential", 0))
     run.windows, run.is_complete = [("timing", 2)], True

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import sys
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +16,17 @@ from typing import Literal
 import convtune
 from convtune.cli.run import run_program
 from convtune.comparison import steps
-from convtune.comparison.side import WARM_UP_STEPS, Side, now, without_convtune
+from convtune.comparison.side import (
+    WARM_UP_STEPS,
+    Side,
+    now,
+    refuse_other_profiler,
+    without_convtune,
+)
 from convtune.comparison.steps import Marker
 from convtune.core import reentrancy
+from convtune.core.errors import ConvtuneError
+from convtune.core.notices import say
 from convtune.core.settings import Mode
 
 Activity = Literal["timing", "profiling", "surveying"]
@@ -56,6 +65,7 @@ class _Scout:
         self._run, self._times = run, defaultdict[Marker, list[float]](list)
 
     def is_done(self, marker: Marker) -> bool:
+        refuse_other_profiler()
         self._times[marker].append(now() - reentrancy.seconds_apart())
         if marker != self._best():
             return False
@@ -127,14 +137,16 @@ def main() -> None:
         return next(measuring, True) is True
 
     def on_step(marker: Marker) -> None:
-        if (marker == run.marker and advance()) if run.windows else scout.is_done(marker):
-            save()
-            _stop_program()
+        with _kept_from_program():
+            if (marker == run.marker and advance()) if run.windows else scout.is_done(marker):
+                save()
+                _stop_program(0)
 
     def at_exit() -> None:
         is_sound = os.getpid() == process and not hasattr(sys, "last_value")
-        if is_sound and (not run.windows or (run.marker is None and advance())):
-            save()
+        with _kept_from_program():
+            if is_sound and (not run.windows or (run.marker is None and advance())):
+                save()
 
     if run.marker or not run.windows:
         steps.watch(on_step, with_models=not (run.marker and run.marker.is_optimizer))
@@ -144,9 +156,19 @@ def main() -> None:
     sys.exit(run_program(run.argv, run.is_module))
 
 
-def _stop_program() -> None:
+@contextlib.contextmanager
+def _kept_from_program() -> Iterator[None]:
+    """An error in measuring ends the run. In the program, it would set off the clean-up."""
+    try:
+        yield
+    except Exception as error:
+        say(str(error) if isinstance(error, ConvtuneError) else traceback.format_exc())
+        _stop_program(1)
+
+
+def _stop_program(code: int) -> None:
     """At once, as its own clean-up might save a model that has had a few steps over a good one."""
     if sys.platform == "win32":  # Elsewhere, the command ends the whole process group.
         for child in multiprocessing.active_children():
             child.kill()
-    os._exit(0)
+    os._exit(code)

@@ -12,6 +12,7 @@ from convtune.comparison.side import (
     Side,
     now,
     prepare,
+    refuse_other_profiler,
     without_convtune,
 )
 from convtune.core.errors import InvalidSetting
@@ -52,6 +53,7 @@ def compare(
         )
     if rounds is not None and (type(rounds) is not int or rounds < FEWEST_ROUNDS):
         raise InvalidSetting(f"rounds must be a whole number from {FEWEST_ROUNDS}, got {rounds!r}")
+    refuse_other_profiler()
     prepare(state.current_settings(**settings))
     say("compare runs the step many times, and whatever the step changes is changed each time")
     work, before, after = _Step(step), Side(), Side()

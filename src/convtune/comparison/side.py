@@ -6,19 +6,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, record_function
 
 from convtune.comparison.profile import Geometry, Profile
 from convtune.comparison.survey import Layer, surveying
-from convtune.core import reentrancy
+from convtune.core import reentrancy, torch_internals
 from convtune.core.decision import Decision
-from convtune.core.errors import InvalidSetting
+from convtune.core.errors import ConvtuneError, InvalidSetting
 from convtune.core.settings import Settings
 from convtune.integrations.torch import hooks
 from convtune.launch import native
 from convtune.runtime import state
 
 WARM_UP_STEPS = 3  # torch.compile compiles in the first, and records a CUDA graph in the second.
+_FIRST_EVENT = "convtune compare"
+_TWO_PROFILERS = (
+    "compare needs PyTorch's profiler, and only one can run at a time: turn off your own"
+)
 
 
 @dataclass
@@ -63,11 +67,16 @@ class Side:
     def profiling(self, steps: int) -> Iterator[None]:
         """After all timing, as a GPU's launches can stay slower once they have been traced."""
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * torch.cuda.is_available()]
+        refuse_other_profiler()
         now()
         with profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
+            with record_function(_FIRST_EVENT):  # It is lost if the step starts a profiler.
+                pass
             started = now()
             yield
             seconds = now() - started
+        if not any(event.name == _FIRST_EVENT for event in profiler.events()):
+            raise ConvtuneError(_TWO_PROFILERS)
         self.profile = Profile.of(profiler.events(), steps, seconds)
         if self.profile.on_gpu:
             self.device = torch.cuda.get_device_name(next(iter(_gpus_in_use()), None))
@@ -87,6 +96,12 @@ def now() -> float:
 def _gpus_in_use() -> list[int]:
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return [index for index in range(count) if torch.cuda.memory_reserved(index)]
+
+
+def refuse_other_profiler() -> None:
+    """It would slow the steps down, and lose its events to ours."""
+    if torch_internals.is_profiler_on():
+        raise ConvtuneError(_TWO_PROFILERS)
 
 
 def prepare(settings: Settings) -> None:
