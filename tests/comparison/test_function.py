@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,6 +8,7 @@ from torch import nn
 import convtune
 from convtune.comparison import function
 from convtune.comparison.side import Side
+from convtune.integrations.torch import compiling
 from convtune.runtime import state
 
 
@@ -118,6 +121,21 @@ def test_a_step_that_uses_convtune_itself_still_gets_a_side_without(device, way)
     assert set(served) == {False} and "neither side" not in str(found)
     assert sorted(layers_of(found).values()) == sorted(LAYERS.values())
     assert all(each.after for each in found.layers) and ("0.conv", "1.conv") in layers_of(found)
+
+
+def test_plain_compile_gets_the_graph_pass_in_a_process_that_never_enabled_convtune(monkeypatch):
+    passes = []
+
+    def inductor(self, graph, inputs, **_):
+        passes.append("joint_custom_pre_pass" in self.config)
+        return graph
+
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", inductor)
+    monkeypatch.setattr(compiling, "install", functools.cache(compiling.install.__wrapped__))
+
+    convtune.compare(torch.compile(lambda: torch.ones(2) + 1), rounds=3)
+
+    assert passes == [False, True]
 
 
 def test_a_callers_profiler_is_refused_and_keeps_its_events():

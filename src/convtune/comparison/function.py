@@ -17,7 +17,7 @@ from convtune.comparison.side import (
 )
 from convtune.core.errors import InvalidSetting
 from convtune.core.notices import say
-from convtune.integrations.torch import hooks
+from convtune.integrations.torch import compiling, hooks
 from convtune.runtime import state
 from convtune.tuning.trial import is_out_of_memory
 
@@ -56,6 +56,7 @@ def compare(
     refuse_other_profiler()
     prepare(state.current_settings(**settings))
     say("compare runs the step many times, and whatever the step changes is changed each time")
+    compiling.install(hooks.is_enabled)  # Or the first side's compiled code would serve both.
     work, before, after = _Step(step), Side(), Side()
     with_convtune = functools.partial(hooks.enabled, **settings)
     sides = [(before, without_convtune), (after, with_convtune)]
