@@ -73,6 +73,8 @@ def test_an_optimizers_step_outranks_the_models_calls(script):
     found = first_run(
         script("""
 optimizer = torch.optim.SGD(model.parameters())
+for validation in range(20):
+    model(x)
 for step in range(12):
     model(x).sum().backward()
     if step % 3 == 2:
@@ -102,6 +104,22 @@ while True:
     )
 
     assert (found.marker, found.steps) == (Marker(False, "Net", 0), 2)
+
+
+@pytest.mark.gpu
+def test_a_call_that_a_cuda_graph_captures_is_no_step(script):
+    found = first_run(
+        script("""
+model, x, graph = model.cuda().requires_grad_(False), x.cuda(), torch.cuda.CUDAGraph()
+for warm_up in range(4):
+    model(x)
+with torch.cuda.graph(graph):
+    model(x)
+graph.replay()
+""")
+    )
+
+    assert found.marks == 4
 
 
 def test_a_program_without_steps_is_one_step(script):

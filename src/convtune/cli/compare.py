@@ -94,7 +94,8 @@ def _method(found: Run, runs: int, total: int) -> str:
         return f"A step is the whole program, as no model or optimizer recurs in it. {ran}."
     call = f"{marker.class_name}.step()" if marker.is_optimizer else marker.class_name
     timed = counted(found.steps or 1, "step")
-    return f"A step lasts from one call of {call} to the next. {ran}; {runs} a side timed {timed}."
+    each = f"each side was timed in {runs} runs of {timed}"
+    return f"A step lasts from one call of {call} to the next. {ran}, and {each}."
 
 
 def _start(run: Run) -> Run:

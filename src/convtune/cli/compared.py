@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -12,6 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+import torch
 
 import convtune
 from convtune.cli.run import run_program
@@ -33,6 +37,8 @@ Activity = Literal["timing", "profiling", "surveying"]
 
 _SECONDS_TO_TIME = 1.0
 _FEWEST_STEPS, _MOST_STEPS = 5, 200
+_FEWEST_MARKS = 3
+_SECONDS_TO_AWAIT_OPTIMIZER = 60.0
 PROFILED_STEPS = 3
 _STEPS_AFTER_TIMING = PROFILED_STEPS + 1  # The survey takes one.
 
@@ -67,29 +73,36 @@ class _Scout:
     def is_done(self, marker: Marker) -> bool:
         refuse_other_profiler()
         self._times[marker].append(now() - reentrancy.seconds_apart())
-        if marker != self._best():
+        if marker != self._best(fewest=1):
             return False
-        steps = self._steps(self._times[marker])
-        return (
-            steps is not None and self._count(marker) >= WARM_UP_STEPS + steps + _STEPS_AFTER_TIMING
-        )
+        steps = self._steps(times := self._times[marker])
+        if steps is None or len(times) < WARM_UP_STEPS + steps + _STEPS_AFTER_TIMING:
+            return False
+        # Validation, or the accumulation of gradients, may come before an optimizer's first step.
+        is_late = times[-1] - times[0] > _SECONDS_TO_AWAIT_OPTIMIZER
+        return marker.is_optimizer or is_late or not self._has_optimizer
 
     def conclude(self) -> None:
-        run, marker = self._run, self._best()
-        if marker is None or self._count(marker) < 3:
+        run, marker = self._run, self._best(_FEWEST_MARKS)
+        if marker is None:
             run.steps = 1
             return
         run.marker, run.marks = marker, self._count(marker)
         run.warm_up = min(WARM_UP_STEPS, run.marks - 1)
         run.steps = min(self._steps(self._times[marker]) or run.marks, run.marks - run.warm_up)
 
+    @functools.cached_property
+    def _has_optimizer(self) -> bool:
+        return any(issubclass(type(each), torch.optim.Optimizer) for each in gc.get_objects())
+
     def _count(self, marker: Marker) -> int:
         return len(self._times[marker])
 
-    def _best(self) -> Marker | None:
+    def _best(self, fewest: int) -> Marker | None:
         """An optimizer's step takes in all of a training step, however many calls that has."""
-        optimizers = [each for each in self._times if each.is_optimizer]
-        return max(optimizers or self._times, key=self._count, default=None)
+        markers = [each for each in self._times if self._count(each) >= fewest]
+        optimizers = [each for each in markers if each.is_optimizer]
+        return max(optimizers or markers, key=self._count, default=None)
 
     def _steps(self, times: list[float]) -> int | None:
         if self._run.steps:

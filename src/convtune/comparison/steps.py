@@ -29,8 +29,11 @@ def watch(on_step: Callable[[Marker], None], with_models: bool) -> None:
     process = os.getpid()
 
     def is_watched() -> bool:
-        is_main = threading.current_thread() is threading.main_thread() and os.getpid() == process
-        return is_main and not (reentrancy.is_inside_convtune() or torch_internals.has_modes())
+        if threading.current_thread() is not threading.main_thread() or os.getpid() != process:
+            return False
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return False  # Reading the clock waits for the GPU, which would break the capture.
+        return not (reentrancy.is_inside_convtune() or torch_internals.has_modes())
 
     @untraced
     def report(source: object) -> None:
