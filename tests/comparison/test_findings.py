@@ -29,6 +29,7 @@ def side(samples, seconds=None, winners=("cudnn",), trains=False, **more):
         ([2.0, 2.1, 1.9], [1.0, 1.1, 0.9], ["cudnn"], 2),
         ([1.0, 1.1, 0.9], [2.0, 2.1, 1.9], ["cudnn"], 0.5),
         ([2.0, 2.1, 1.0], [1.0, 1.1, 0.9], ["cudnn"], 1),  # The spreads overlap.
+        ([1.2, 1.3, 1.4], [1.0, 1.1, 1.19], ["cudnn"], 1),  # Three rounds often part by chance.
         ([1.01, 1.01, 1.01], [1.0, 1.0, 1.0], ["cudnn"], 1),
         ([2.0] * 8 + [0.5], [1.0] * 8 + [9.0], ["cudnn"], 2),  # One outlier hides nothing.
         ([2.0, 2.1, 1.9], [1.0, 1.1, 0.9], ["pytorch"], 1),  # The same kernels ran.
@@ -51,7 +52,18 @@ def test_no_gain_is_claimed_over_a_baseline_that_runs_convtunes_operators():
     found = conclude(side([2.0] * 3, own), side([1.0] * 3, own), "")
 
     assert found.speedup == 1
-    assert "neither side is free of convtune" in str(found)
+    assert "neither side is free of convtune" in str(found) and "no need" not in str(found)
+
+
+def test_what_was_not_measured_is_not_advised_against():
+    def advice(before, after):
+        return conclude(before, after, "").advice[0]
+
+    steady, unseen = side([1.0] * 3), side([1.0] * 3, {NORM: 0.1})
+
+    assert "noise may be hiding a gain" in advice(side([0.9, 1.3, 2.0]), steady)
+    assert "Compare in mode 'tune'" in advice(steady, side([1.0] * 3, winners=()))
+    assert "the profiler saw no convolution" in advice(unseen, unseen)
 
 
 def event(name, parent=None, kernels=(), shapes=(), values=(), span=None, is_label=False):

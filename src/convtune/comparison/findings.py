@@ -13,6 +13,7 @@ from convtune.comparison.survey import Layer
 _WORTH_A_ROW = 0.01  # Shares of a step.
 _WORTH_ADVICE = 0.2
 _FEW_CONVOLUTIONS = 0.1
+_WORTH_ANOTHER_LOOK = 1.05  # A ratio of medians.
 
 
 def conclude(before: Side, after: Side, method: str) -> Comparison:
@@ -22,9 +23,15 @@ def conclude(before: Side, after: Side, method: str) -> Comparison:
     # A difference that convtune cannot have caused is noise too, however steady it was.
     could_gain = after.winners - {"pytorch"} or is_now.calls_convtune
     is_possible = could_gain if speedup > 1 else after.winners
+    is_promising = bool(could_gain) and speedup >= _WORTH_ANOTHER_LOOK
     if not (is_possible and old.differs_from(new)) or was.calls_convtune:
         speedup = 1.0
-    nothing = ["Nothing: convtune was given no convolution that it can tune."]
+    if after.winners:
+        advice = list(_advice(speedup, is_promising, was, is_now, before.layers))
+    elif any(layer.refusal is None for layer in before.layers.values()):
+        advice = ["Compare in mode 'tune': convtune had no decision for any of these layers."]
+    else:
+        advice = ["Nothing: convtune was given no convolution that it can tune."]
     return Comparison(
         speedup,
         before.device,
@@ -38,7 +45,7 @@ def conclude(before: Side, after: Side, method: str) -> Comparison:
         _layer_costs(was, is_now, before.layers),
         _bypassed(is_now, before.layers),
         _unfused(is_now) if after.winners else [],
-        list(_advice(speedup, was, is_now, before.layers)) if after.winners else nothing,
+        advice,
         list(_notes(before, after)),
     )
 
@@ -146,15 +153,26 @@ def _costliest_first(times: Mapping[tuple[str, str], float]) -> list[Leftover]:
 
 
 def _advice(
-    speedup: float, before: Profile, after: Profile, surveyed: Mapping[Geometry, Layer]
+    speedup: float,
+    is_promising: bool,
+    before: Profile,
+    after: Profile,
+    surveyed: Mapping[Geometry, Layer],
 ) -> Iterator[str]:
     way, shares = _way_in(after), after.shares
-    if speedup > 1:
+    if surveyed and not before.shares["convolution"]:
+        yield "Do the work in one thread: the profiler saw no convolution, so the shares are off."
+        return
+    if before.calls_convtune:
+        yield "Compare the original model, to see what convtune gains."
+    elif speedup > 1:
         yield "Use convtune.enable() for this step." if way == "eager" else "Keep convtune on."
     elif (share := before.shares["convolution"]) < _FEW_CONVOLUTIONS:
         yield f"Look elsewhere first: convolutions are only {share:.0%} of the step."
     elif speedup < 1:
         yield "Leave convtune off for this step as it is."
+    elif is_promising:
+        yield "Compare again with more rounds or runs: the noise may be hiding a gain."
     else:
         yield "This step, as it is, has no need of convtune."
     between = shares["norm"] + shares["pointwise"] + shares["copies"]
@@ -170,7 +188,7 @@ def _advice(
             f"during {shares['host']:.0%} of the step."
         )
     elif shares["host"] >= 2 * _WORTH_ADVICE:
-        yield f"Profile your Python: {shares['host']:.0%} of the step is outside PyTorch."
+        yield f"Profile your Python and data loading: {shares['host']:.0%} of the step is there."
 
 
 def _advice_on_layers(

@@ -12,6 +12,7 @@ from convtune.report.words import counted, duration, printable, ratio
 
 FEWEST_ROUNDS = 3
 _SMALLEST_CHANGE = 0.02
+_TELLING_ROUNDS = 5
 _KINDS: Mapping[Kind, str] = {
     "convolution": "convolution",
     "norm": "norm",
@@ -41,6 +42,9 @@ class Times:
     def differs_from(self, other: "Times") -> bool:
         faster, slower = sorted((self, other), key=lambda times: times.median)
         is_apart = faster.spread[1] < slower.spread[0]
+        if len(self.rounds) < _TELLING_ROUNDS:  # One time in ten, three rounds part by chance.
+            widths = sum(high - low for low, high in (faster.spread, slower.spread))
+            is_apart = slower.median - faster.median > widths
         return is_apart and slower.median >= faster.median * (1 + _SMALLEST_CHANGE)
 
 
