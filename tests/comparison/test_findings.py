@@ -90,6 +90,7 @@ def test_a_gpus_kernels_count_once_under_their_operators_and_the_rest_is_waiting
         layer,
         event("aten::add_", layer, [("bias", 50)]),
         event("aten::cudnn_convolution", layer, [("xmma", 250)]),
+        event("Command Buffer Full", layer, [("bn", 300)]),
         event("aten::cudnn_batch_norm", event("aten::batch_norm"), [("bn", 300)]),
         event("Optimizer.step", kernels=[("Optimizer.step", 700)], is_label=True),
         event("Optimizer.step", span=(0, 700)),

@@ -30,6 +30,8 @@ _RULES: list[tuple[str, Kind]] = [
 ]
 # These only cast or pad, and then call aten::convolution.
 _WRAPPER = re.compile(r"aten::(conv(_transpose)?[123]d|_convolution_mode)$")
+# Such as "Command Buffer Full". The profiler also gives it the kernels of an operator with its id.
+_CUDAS_OWN = re.compile(r"[A-Z]\w*( [A-Z]\w*)+|cu(da)?[A-Z]\w*")
 _COMPILED = "CompiledFxGraph"
 _TRACED = ("aten::_convolution", "aten::cudnn_convolution", "aten::cudnn_convolution_transpose")
 
@@ -118,7 +120,7 @@ def kernel_times(events: Sequence[Event]) -> Iterator[tuple[Event | None, str, f
     unclaimed = defaultdict[str, float](float)
     for kernel in kernels:
         unclaimed[kernel.name] += kernel.time_range.elapsed_us()
-    for event in (each for each in events if each.device_type == DeviceType.CPU):
+    for event in (each for each in events if not _CUDAS_OWN.fullmatch(each.name)):
         for kernel in (each for each in event.kernels if each.name in shares):
             unclaimed[kernel.name] -= kernel.duration
             yield event, kernel.name, kernel.duration * shares[kernel.name]
