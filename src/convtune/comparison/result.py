@@ -44,7 +44,7 @@ class Times:
         is_apart = faster.spread[1] < slower.spread[0]
         if len(self.rounds) < _TELLING_ROUNDS:  # One time in ten, three rounds part by chance.
             widths = sum(high - low for low, high in (faster.spread, slower.spread))
-            is_apart = slower.median - faster.median > widths
+            is_apart = slower.median - faster.median >= widths
         return is_apart and slower.median >= faster.median * (1 + _SMALLEST_CHANGE)
 
 
