@@ -59,6 +59,7 @@ def compare(
     compiling.install(hooks.is_enabled)  # Or the first side's compiled code would serve both.
     work, before, after = _Step(step), Side(), Side()
     with_convtune = functools.partial(hooks.enabled, **settings)
+    sides: list[tuple[Side, Callable[[], contextlib.AbstractContextManager[None]]]]
     sides = [(before, without_convtune), (after, with_convtune)]
 
     with without_convtune():

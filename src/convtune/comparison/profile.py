@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from torch.autograd import DeviceType
+from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
 Event = Any  # The profiler's FunctionEvent.
 Kind = Literal["convolution", "norm", "pointwise", "copies", "products", "host"]
@@ -180,13 +180,13 @@ def _has_layer(name: str) -> bool:
 def _readings(event: Event) -> tuple[Geometry, ...]:
     name, shapes, values = event.name, event.input_shapes, event.concrete_inputs
     if name in ("aten::convolution", "aten::_convolution"):
-        return (Geometry.of(*shapes[:2], values[3], values[5], values[6]),)
+        return (Geometry.of(shapes[0], shapes[1], values[3], values[5], values[6]),)
     if name == "aten::convolution_backward":
-        return (Geometry.of(*shapes[1:3], values[4], values[6], values[7]),)
+        return (Geometry.of(shapes[1], shapes[2], values[4], values[6], values[7]),)
     if name in _TRACED:
         is_transposed = name.endswith("transpose")
         stride, dilation = values[3 + is_transposed : 5 + is_transposed]
-        return (Geometry.of(*shapes[:2], stride, dilation, is_transposed),)
+        return (Geometry.of(shapes[0], shapes[1], stride, dilation, is_transposed),)
     if name.startswith("convtune::fused"):  # Forward, or the input gradient of a transposed layer.
         (a, b), (stride, low, high, dilation) = shapes[:2], values[8:12]
         axes = zip(a[2:], b[2:], stride, low, high, dilation, strict=True)

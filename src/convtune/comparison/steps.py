@@ -64,7 +64,7 @@ def watch(on_step: Callable[[Marker], None], with_models: bool) -> None:
         return result
 
     torch_internals.never_compile_alone(call_and_report)
-    torch.nn.Module.__call__ = call_and_report
+    torch.nn.Module.__call__ = call_and_report  # type: ignore[method-assign]
 
 
 def _is_model(module: Any) -> bool:
