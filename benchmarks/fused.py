@@ -22,8 +22,9 @@ from harness.output import Output, parser_for
 
 import convtune
 from convtune.backends.base import Operands
-from convtune.bench.contender import TUNED_AT_ONCE, CallTimer
+from convtune.bench.contender import TUNED_AT_ONCE
 from convtune.bench.session import in_turns
+from convtune.bench.timers import CallTimer
 from convtune.formats.selection import Selection
 from convtune.formats.workloads import read_workload
 from convtune.tuning.case import Case

@@ -5,8 +5,13 @@
 
 Unlike `convtune bench`, which searches every problem in full, it lets a shipped winner serve if
 that passes its checks. No size borrows another's winner. The two processes take turns on the
-device, and are timed as `convtune bench` does it. Further processes compile kernels ahead.
-Problems that --output already holds are not measured again.
+device. Further processes compile kernels ahead.
+
+Both sides are timed as a layer runs inside a model, as by `convtune bench --in-model`. The calls
+rotate over copies of their operands and results that fill the L2 cache three times. A small kernel
+of PyTorch's, the separator, runs before each call, and the separators' own time is subtracted.
+
+Problems that --output already holds, timed by the same method, are not measured again.
 """
 
 import json
@@ -69,16 +74,19 @@ def compile_for(job: tuple) -> None:
         precompile.for_search(problem, autotuner.limits).wait()
 
 
-def measure(problem, peer: Replaceable, ours: Replaceable, peer_timeout: float) -> dict:
+def measure(problem, peer: Replaceable, ours: Replaceable, options: Namespace) -> dict:
     for side in (ours, peer):
         side.ask("set_up", problem)
     row = ours.ask("tuned")
     try:
-        peer.ask("first_call", timeout=peer_timeout)
+        peer.ask("first_call", timeout=options.peer_timeout)
     except ConvtuneError as error:
         return row | {"untimed": str(error)}
     for side in (peer, ours):
         side.ask("host_seconds")
+    if not options.warm:
+        row["peer_separator_seconds"] = peer.ask("time_as_in_model")
+        row["separator_seconds"] = ours.ask("time_as_in_model")
     (theirs, own), _ = device_seconds(
         [partial(side.ask, "device_seconds") for side in (peer, ours)]
     )
@@ -105,6 +113,7 @@ def main(options: Namespace) -> int:
     is_resumed = options.output is not None and options.output.exists()
     earlier = map(json.loads, options.output.read_text().splitlines() if is_resumed else [])
     rows = [row for row in earlier if row["kind"] == "problem"]
+    rows = [row for row in rows if row.get("in_model", False) != options.warm]
     output, forking = Output(options), start_fork_server("convtune.bench.contender")
     selection = Selection(tuple(options.name), sample=options.sample, seed=options.seed)
     entries = selection.entries(read_workload(options.workload), options.device)
@@ -127,8 +136,9 @@ def main(options: Namespace) -> int:
             layer = entry.layer
             label = f"{layer.name} {layer.direction} {layer.layout}"
             row = {"name": layer.name, "family": layer.family, "problem": entry.problem.to_json()}
+            row["in_model"] = not options.warm
             try:
-                rows.append(row := row | measure(entry.problem, peer, ours, options.peer_timeout))
+                rows.append(row := row | measure(entry.problem, peer, ours, options))
             except ConvtuneError as error:
                 output.fail(f"{label}: {error}")
                 continue
@@ -150,6 +160,9 @@ if __name__ == "__main__":
     parser.add_argument("--workload", default="suite")
     parser.add_argument("--name", nargs="+", default=[], help="only layers with these names")
     parser.add_argument("--sample", type=positive, help="this many problems; default: all")
+    parser.add_argument(
+        "--warm", action="store_true", help="replay one call back to back, with a warm L2 cache"
+    )
     parser.add_argument("--compilers", type=positive, default=max(os.cpu_count() // 2, 1))
     parser.add_argument("--cache-dir", help="the store; default: an empty one")
     parser.add_argument(

@@ -1,7 +1,7 @@
 """One side of a comparison, in a process of its own: PyTorch's plan cache ignores its flags."""
 
+import functools
 import hashlib
-import statistics
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import convtune
 from convtune.backends.base import Operands
 from convtune.backends.pytorch import stock_plan
+from convtune.bench.timers import CallTimer, InModelTimer, wait
 from convtune.core.arguments import pad_amounts
 from convtune.core.decision import Decision
 from convtune.core.errors import ConvtuneError
@@ -27,12 +28,6 @@ DeterministicFlag = Literal["cudnn", "algorithms"]
 
 # Every problem is tuned in full at its first call, even a new size of a known layer.
 TUNED_AT_ONCE = {"background": False, "tuning_share": 1}
-
-_GRAPH_SECONDS = 1e-3  # Long enough to hide the launch of the graph itself.
-_MOST_CALLS_IN_A_GRAPH = 32
-_HOST_CALLS = 12  # So few that the launch queue never fills up and makes the host wait.
-_HOST_DEVICE_SECONDS = 10e-3
-_SPIN_SECONDS = 0.02  # OpenMP threads of the contender before keep their cores busy this long.
 
 
 def torch_call(problem: Problem, operands: Operands) -> Callable[[], Operands]:
@@ -71,74 +66,6 @@ def torch_call(problem: Problem, operands: Operands) -> Callable[[], Operands]:
     return backward_input
 
 
-class CallTimer:
-    """Times a call that has run before. On a GPU, the current stream must not be the default."""
-
-    def __init__(self, call: Callable[[], object], on_gpu: bool) -> None:
-        self._call, self._on_gpu = call, on_gpu
-        self._graph: torch.cuda.CUDAGraph | None = None
-        time.sleep(0 if on_gpu else _SPIN_SECONDS)
-        _wait(on_gpu)
-        started = time.perf_counter()
-        call()
-        _wait(on_gpu)
-        self._rough_seconds = time.perf_counter() - started
-
-    def host_seconds(self) -> float:
-        """The median time that one call keeps the calling thread busy."""
-        calls = min(max(int(_HOST_DEVICE_SECONDS / self._rough_seconds), 3), _HOST_CALLS)
-        times = []
-        for _ in range(3 if self._rough_seconds * _HOST_CALLS < _HOST_DEVICE_SECONDS else 1):
-            for _ in range(calls):
-                started = time.perf_counter()
-                self._call()
-                times.append(time.perf_counter() - started)
-            _wait(self._on_gpu)
-        return statistics.median(times)
-
-    def device_seconds(self) -> float:
-        """One sample: the replay of a CUDA graph of several calls, or on a CPU the calls."""
-        if not self._on_gpu:
-            calls = _calls_in_a_sample(self._rough_seconds)
-            time.sleep(_SPIN_SECONDS)
-            self._call()  # Wakes the thread pool, which slept through the others' turns.
-            started = time.perf_counter()
-            for _ in range(calls):
-                self._call()
-            return (time.perf_counter() - started) / calls
-        if self._graph is None:
-            # From the device's time: on a slow host, a call's own would give short graphs of
-            # unequal length, and a graph's launch would then weigh on one side more.
-            self._calls = _calls_in_a_sample(_replay_seconds(self._capture(1)))
-            self._graph = self._capture(self._calls)
-        return _replay_seconds(self._graph) / self._calls
-
-    def _capture(self, calls: int) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin()
-        try:
-            for _ in range(calls):
-                self._call()
-        finally:
-            graph.capture_end()
-        return graph
-
-
-def _calls_in_a_sample(seconds_a_call: float) -> int:
-    return min(max(int(_GRAPH_SECONDS / seconds_a_call), 1), _MOST_CALLS_IN_A_GRAPH)
-
-
-def _replay_seconds(graph: torch.cuda.CUDAGraph) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # Warms the cache after the others' turns, and keeps the GPU busy while the rest is queued.
-    graph.replay()
-    start.record()
-    graph.replay()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / 1e3
-
-
 class Contender:
     def __init__(
         self, role: Role, settings: Mapping[str, object], flag: DeterministicFlag | None = None
@@ -175,14 +102,14 @@ class Contender:
                 torch.backends.cudnn.allow_tf32 = problem.tf32
         self._case = Case(problem, seed=0)
         self._call = torch_call(problem, self._case.operands)
-        _wait(self._on_gpu)
+        wait(self._on_gpu)
 
     def first_call(self) -> float:
         before = convtune.stats().tuning_seconds
         self._winner = "pytorch"
         started = time.perf_counter()
         self._call()
-        _wait(self._on_gpu)
+        wait(self._on_gpu)
         self._tuning_seconds = convtune.stats().tuning_seconds - before
         return time.perf_counter() - started
 
@@ -207,8 +134,15 @@ class Contender:
         return hashed.hexdigest()
 
     def host_seconds(self) -> float:
-        self._timer = CallTimer(self._call, self._on_gpu)
-        return self._timer.host_seconds()
+        timer = CallTimer(self._call, self._on_gpu)
+        self._timer: CallTimer | InModelTimer = timer
+        return timer.host_seconds()
+
+    def time_as_in_model(self) -> float:
+        """For the samples from here on, after `host_seconds`. Returns the separator's seconds."""
+        call_on = functools.partial(torch_call, self._problem)
+        self._timer = InModelTimer(self._problem, self._case.operands, call_on)
+        return self._timer.separator_seconds
 
     def device_seconds(self) -> float:
         """One sample, after `host_seconds`."""
@@ -222,11 +156,6 @@ class Contender:
 
     def _note_winner(self, decision: Decision) -> None:
         self._winner = decision.best.chain
-
-
-def _wait(on_gpu: bool) -> None:
-    if on_gpu:
-        torch.cuda.synchronize()
 
 
 def _is_memory_tight() -> bool:

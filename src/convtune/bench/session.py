@@ -133,16 +133,19 @@ class Bench:
         peer_timeout: float | None = None,
         start_method: str = "spawn",
         flag: DeterministicFlag | None = None,
+        in_model: bool = False,
     ) -> None:
         """`timeout` is for one step of one contender.
 
         `peer_timeout` replaces it for PyTorch's first call, in which its own tuner can stall.
-        `flag` is set in every contender's process.
+        `flag` is set in every contender's process. `in_model` takes device times with cold
+        operands and another kernel between calls.
         """
         self._timeout = timeout
         self._peer_timeout = peer_timeout
         self._start_method = start_method
         self._flag = flag
+        self._in_model = in_model
         Settings.of(**settings)  # A bad value is reported here, not from a worker.
         self._settings = settings
         self._workers: list[Worker] = []
@@ -189,6 +192,9 @@ class Bench:
         first.append(workers[-1].ask("first_call"))
         winner, error, tuning_seconds, floor = workers[-1].ask("verdict")
         host = [worker.ask("host_seconds") for worker in workers]
+        if self._in_model:
+            for worker in workers:
+                worker.ask("time_as_in_model")
         samplers = [functools.partial(worker.ask, "device_seconds") for worker in workers]
         device, remeasured = device_seconds(samplers)
         default, benchmark, ours = map(Measurement, device, host, first)

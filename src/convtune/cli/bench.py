@@ -62,12 +62,15 @@ def execute(options: Namespace) -> int:
     environment = environment_of(device)
     setup = environment | {name: getattr(settings, name) for name in _TIMED_SETTINGS}
     setup["algorithms"] = sources_of(all_algorithms())
+    # Left out by default, so that the lines of earlier releases have the same fields.
+    method: dict[str, Any] = {"in_model": True} if options.in_model else {}
+    setup |= method
     resumed = []
     with (
         _open_journal(options.output, setup) as journal,
         # An empty store, so that tuning times are those of a first run.
         tempfile.TemporaryDirectory(prefix="convtune-", ignore_cleanup_errors=True) as empty,
-        Bench({"cache_dir": empty} | flags, options.timeout) as bench,
+        Bench({"cache_dir": empty} | flags, options.timeout, **method) as bench,
     ):
 
         def measure(entry: LayerProblem) -> Comparison:
@@ -96,7 +99,7 @@ def execute(options: Namespace) -> int:
         print_json(document | batch.failures_json() | _summaries_json(batch))
         return batch.exit_code
     if batch.done:
-        _print_results(batch, hardware_of(device).name)
+        _print_results(batch, hardware_of(device).name, options.in_model)
         _print_summaries(batch)
     if resumed:
         print_line(
@@ -140,7 +143,7 @@ def _summaries_json(batch: Batch[Comparison]) -> dict[str, Any]:
     }
 
 
-def _print_results(batch: Batch[Comparison], device_name: str) -> None:
+def _print_results(batch: Batch[Comparison], device_name: str, in_model: bool) -> None:
     labels, shared = label_columns([entry for entry, _ in batch.done])
     results = [comparison for _, comparison in batch.done]
 
@@ -149,6 +152,8 @@ def _print_results(batch: Batch[Comparison], device_name: str) -> None:
 
     print_line(", ".join([device_name, *shared]))
     print_line("Microseconds a call. peer is PyTorch with cudnn.benchmark=True; default, without.")
+    if in_model:
+        print_line("As inside a model: operands are in no cache, and calls cannot overlap.")
     print_line()
     print_table(
         labels | {"winner": [without_configs(comparison.winner) for comparison in results]},

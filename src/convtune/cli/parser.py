@@ -56,7 +56,8 @@ def build_parser() -> argparse.ArgumentParser:
         flags.json,
         flags.settings,
     )
-    command("bench", "time convtune beside PyTorch and the floor", *measuring, flags.bench)
+    bench = command("bench", "time convtune beside PyTorch and the floor", *measuring, flags.bench)
+    _switch(bench, "--in-model", "time with operands in no cache, and another kernel between calls")
     run = command(
         "run", "run an unchanged PyTorch program, tuned", flags.program, flags.settings, flags.log
     )
