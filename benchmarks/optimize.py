@@ -17,9 +17,9 @@ from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
 
-from harness.contenders import LAYOUTS
 from harness.output import Output, parser_for
 from harness.profile_page import top_kernels
+from harness.sides import LAYOUTS
 from harness.team import Team, start_fork_server
 
 MODELS = ["resnet50", "mobilenetv2_100", "regnety_032"]

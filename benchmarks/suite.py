@@ -24,6 +24,7 @@ from argparse import Namespace
 from collections import defaultdict
 from functools import partial
 
+from harness.compiling import compile_kernels
 from harness.output import Output, parser_for, positive
 from harness.team import Replaceable, start_fork_server
 
@@ -35,9 +36,8 @@ from convtune.core.errors import ConvtuneError
 from convtune.core.settings import Settings
 from convtune.formats.selection import Selection
 from convtune.formats.workloads import read_workload
-from convtune.runtime import seeds, state
+from convtune.runtime import state
 from convtune.runtime.autotuner import Autotuner
-from convtune.tuning import precompile
 
 
 class Enabled(Contender):
@@ -67,11 +67,7 @@ class Enabled(Contender):
 
 def compile_for(job: tuple) -> None:
     problem, cache_dir = job
-    autotuner = Autotuner.of(problem.device, Settings.of(cache_dir=cache_dir))
-    if (shipped := seeds.shipped_winner(problem)) is not None:
-        autotuner.seeds(problem).compile(shipped.spec).wait()
-    else:
-        precompile.for_search(problem, autotuner.limits).wait()
+    compile_kernels(problem, Settings.of(cache_dir=cache_dir), may_be_shipped=True).wait()
 
 
 def measure(problem, peer: Replaceable, ours: Replaceable, options: Namespace) -> dict:

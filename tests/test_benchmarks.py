@@ -36,12 +36,12 @@ def load(monkeypatch):
 def run(tmp_path):
     """A script's records, by kind."""
 
-    def run(script, arguments):
+    def run(script, arguments, device="cpu"):
         command = [sys.executable, ROOT / "benchmarks" / script, *arguments.split()]
         path = os.pathsep.join(map(str, [ROOT / "src", tmp_path]))
         quick = {"PYTHONPATH": path, "CONVTUNE_EFFORT": "quick"}
         done = subprocess.run(
-            [*command, "--device", "cpu", "--output", "results.jsonl"],
+            [*command, "--device", device, "--output", "results.jsonl"],
             cwd=tmp_path,
             env=os.environ | quick | {"OMP_NUM_THREADS": "1", "CONVTUNE_LAUNCHER": "python"},
             capture_output=True,
@@ -88,22 +88,151 @@ def test_deterministic_results_repeat_in_a_second_process(run, tmp_path):
     ]
 
 
-def test_models_reports_every_contender(run, tmp_path):
+def test_models_reports_every_side_of_a_training_step(run, tmp_path):
     records = run(
         "models.py",
         "--models toy --small --layouts best --rounds 2 --turn-seconds 0 --second-process "
-        "--profile profile.txt",
+        "--sides default:channels_first eager:channels_last enable --profile profile.txt",
     )
 
-    *peers, ours = records["contender"]
-    assert len({(peer["side"], peer["layout"]) for peer in peers}) == 4
-    assert (ours["side"], ours["cold"], ours["late_trials"]) == ("convtune", True, 0)
+    *eager, ours = sides = records["side"]
+    assert [side["side"] for side in sides] == ["default", "eager", "enable"]
+    assert ours["stats"]["problems_tuned"] == 5 and ours["late_trials"] == 0
     assert ours["losses"][-1] < ours["losses"][0]
-    assert ours["difference"] < 1e-2
-    best = min(peer["seconds"] for peer in peers)
-    assert records["model"][0]["speedup"] == best / ours["seconds"]
-    assert records["second_process"][0]["stats"]["trials"] == 0
+    assert ours["loss_difference"] < 1e-2
+    assert all(1e-4 < side["distance"] < 0.05 for side in sides)
+    assert ours["over_eager"] == min(side["seconds"] for side in eager) / ours["seconds"]
+    assert ours["per_second"] == 2 / ours["seconds"]
+    plain, second = records["second_process"]
+    assert (plain["side"], second["stats"]["trials"]) == ("default", 0)
     assert "backward 2x8x8x8 * 8x1x3x3" in (tmp_path / "profile.txt").read_text()
+
+
+@pytest.mark.gpu
+def test_models_times_every_side_as_a_cuda_graph(run):
+    records = run(
+        "models.py",
+        "--models toy --sides eager peer backend --layouts channels_last --cuda-graphs --rounds 1",
+        device="cuda",
+    )
+
+    assert [side["side"] for side in records["graphed"]] == ["eager", "eager", "peer", "backend"]
+    for side in records["graphed"]:
+        assert 0 < side["distance"] < 0.05
+        assert min(side["peak_bytes"], side["device_ms"]["convolution"]) > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "labels"),
+    [
+        ("--models hifigan", "default first, eager first, enable first"),
+        (
+            "--models resnet50 --layouts channels_last --compile",
+            "default first, default last, eager first, eager last, enable last, peer last, "
+            "enable_compiled last, backend last",
+        ),
+        (
+            "--models dynunet --sides eager:channels_first peer backend",
+            "eager first, peer first, peer last, backend last",
+        ),
+        (
+            "--models generative --starts cold second",
+            "eager first, peer first, peer last, backend last, enable first, optimize last",
+        ),
+    ],
+)
+def test_flags_choose_the_sides(load, flags, labels):
+    options = load("models").parse(flags.split())
+
+    reference, *sides = load("harness.sides").sides_of(options.models[0], options)
+
+    assert reference.side == "float32"
+    assert ", ".join(side.label.replace("channels_", "") for side in sides) == labels
+
+
+def test_models_run_in_groups_of_a_bounded_number_of_processes(load):
+    models = ["toy", "hifigan", "unet3d", "dynunet"]
+    options = load("models").parse(["--models", *models, "--processes", "11"])
+
+    groups = load("harness.comparison").groups_of(options)
+
+    assert groups == [["toy", "hifigan"], ["unet3d"], ["dynunet"]]
+
+
+def test_the_backend_is_held_to_the_faster_eager_and_peer(load):
+    Side, Standing = load("harness.sides").Side, load("harness.targets").Standing
+    options = load("models").parse(["--models", "resnet50_batch400", "--starts", "cold"])
+
+    def row(seconds, peak, distance, ready):
+        figures = {"peak_bytes": peak, "distance": distance, "ready_seconds": ready}
+        return figures | {"seconds": seconds, "rounds": [seconds], "batch": 400}
+
+    results = {
+        (eager := Side("", "eager")): row(0.1, 100, 0.2, 1),
+        Side("", "peer"): row(0.09, 95, 0.1, 90),
+        Side("", "peer", "channels_last"): row(0.06, 70, 0.1, 40),
+        (ours := Side("", "backend")): row(0.05, 80, 0.22, 100),
+    }
+    standing = Standing("resnet50_batch400", results, [Side("", "default")], options)
+
+    assert standing.ratios(ours)["met"] == {
+        "over_peer": False,  # 1.2
+        "per_second": True,  # 8,000
+        "memory": True,  # 0.8
+        "memory_over_peer": False,
+        "distance_ratio": True,  # 1.1
+        "ready_over_peer": False,  # 2.5
+    }
+    assert standing.table("title").endswith("WITHOUT default channels_first")
+    results[eager]["distance"] = 1.0  # Then any gradient would pass.
+    assert not standing.ratios(ours)["met"]["distance_ratio"]
+
+
+def test_one_wrong_gradient_shows_however_small_it_is(load):
+    steps, mean_difference = load("harness.steps"), load("harness.agreement").mean_difference
+    model, network = load("networks.toy").Toy(), load("networks").NETWORKS["toy"]
+    model[2].weight.data *= 1e-6
+    step = steps.Training(model, [torch.randn(2, 8, 8, 8)], network, autocast=False)
+    wanted = [each.numpy() for each in step.results()]
+
+    assert mean_difference([each.numpy() for each in step.results()], wanted) == 0
+    assert mean_difference([0 * wanted[0], *wanted[1:]], wanted) == pytest.approx(1 / 3)
+
+
+def test_a_training_step_draws_no_random_masks(load):
+    depth = type("StochasticDepth", (torch.nn.Module,), {"p": 0.5})
+    model, x = torch.nn.Sequential(torch.nn.Dropout(0.5), depth()), torch.ones(32, 2, 2, 2)
+
+    load("networks.comparable").remove_randomness(model, batch=32)
+
+    assert torch.equal(model(x), model(x))
+    assert model(x).unique().tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "operator", "kind"),
+    [
+        ("cudnn::bn_fw_tr_1C11_kernel_NCHW<float>", "aten::cudnn_batch_norm", "pointwise"),
+        ("cudnn::batchnorm_bwtr_nhwc_semiPersist", "aten::cudnn_batch_norm_backward", "pointwise"),
+        ("cunn_SpatialSoftMaxForward", "aten::_log_softmax", "pointwise"),
+        ("sm90_xmma_wgrad_implicit_gemm_bf16", "(no operator)", "convolution"),
+        ("cudnn::nchwToNhwcKernel<float>", "aten::convolution_backward", "copies"),
+    ],
+)
+def test_a_training_steps_kernels_are_sorted_by_kind(load, kernel, operator, kind):
+    assert load("harness.kinds").kind_of(kernel, operator) == kind
+
+
+@pytest.mark.parametrize(("name", "needs"), [("dynunet", "monai"), ("unet2d", "diffusers")])
+def test_a_library_network_keeps_its_inputs_size(load, name, needs):
+    pytest.importorskip(needs)
+    network = load("networks").NETWORKS[name]
+    ((batch, _, *size),) = network.inputs
+
+    with torch.device("meta"):
+        out = pkgutil.resolve_name(network.factory)()(torch.empty(network.inputs[0]))
+
+    assert out.shape == (batch, 3, *size)
 
 
 def test_generative_sides_get_the_same_model_and_are_held_to_the_targets(run):
@@ -181,7 +310,7 @@ def test_a_network_has_the_convolutions_of_its_workload(load, name):
         for module in model.modules():
             if hasattr(module, "transposed"):
                 module.register_forward_pre_hook(note)
-        model(torch.empty(network.input))
+        model(torch.empty(network.inputs[0]))
 
     for layer in read_workload(name):
         window = (layer.stride, layer.padding, layer.dilation, layer.transposed)
@@ -227,6 +356,8 @@ def test_suite_times_each_problem_once_and_resumes(run):
     assert (len(first["problem"]), len(second["problem"])) == (1, 2)
     assert all(row["speedup"] == row["peer_seconds"] / row["seconds"] for row in second["problem"])
     assert second["summary"][-1]["problems"] == 2
+    for row in second["problem"]:
+        assert row["in_model"] and min(row["separator_seconds"], row["peer_separator_seconds"]) > 0
 
 
 def test_prediction_leaves_a_cpu_to_pytorch(run):

@@ -1,7 +1,8 @@
 """How far two contenders' results are apart."""
 
 import math
-from collections.abc import Iterable
+import statistics
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -15,3 +16,10 @@ def worst_difference(got: Iterable[object], wanted: Iterable[object]) -> float:
         apart = math.sqrt(np.square(own - other).sum() / max(np.square(other).sum(), 1e-300))
         worst = max(worst, math.inf if math.isnan(apart) else apart)
     return worst
+
+
+def mean_difference(got: Sequence[np.ndarray], wanted: Sequence[np.ndarray]) -> float:
+    """Every pair counts alike, however small its values. Infinite if the shapes differ."""
+    if [each.shape for each in got] != [each.shape for each in wanted]:
+        return math.inf
+    return statistics.fmean(worst_difference([a], [b]) for a, b in zip(got, wanted, strict=True))

@@ -1,4 +1,4 @@
-"""torch.compile in two parts: compiling, which many processes can do at once, and running."""
+"""Compiling apart from running, since many processes can compile at once."""
 
 import contextlib
 import os
@@ -17,12 +17,12 @@ def compile_ahead(
     call: Callable[[Callable], object],
     cache: Path,
     threads: int,
-    compiler: str | Callable = "inductor",
+    compiler: Callable | None = None,
 ) -> Callable:
     """Compiles forward and backward for `call(model)`, but runs neither.
 
     A run would time Triton's configurations, and fix cuDNN's plans, beside the other processes.
-    Sides can share `cache`: convtune works beneath the compiled code, which is the same without it.
+    Sides can share `cache`, as convtune's pass is part of its keys.
     """
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     from torch._functorch import config as autograd_config
@@ -30,7 +30,8 @@ def compile_ahead(
 
     inductor_config.compile_threads = threads
     autograd_config.force_non_lazy_backward_lowering = True
-    inductor, held = torch._dynamo.lookup_backend(compiler), True
+    # Plain torch.compile calls this wrapper, and that is where enable() adds its pass.
+    inductor, held = compiler or torch._TorchCompileInductorWrapper(None, None, None), True
 
     def backend(graph: torch.fx.GraphModule, examples: list[torch.Tensor]) -> Callable:
         code = inductor(graph, examples)
@@ -47,3 +48,15 @@ def compile_ahead(
         call(compiled)
     held = False
     return compiled
+
+
+def compile_kernels(problem: object, settings: object, may_be_shipped: bool) -> object:
+    """Starts on those that tuning the problem will need. The result has a `wait` method."""
+    from convtune.runtime import seeds
+    from convtune.runtime.autotuner import Autotuner
+    from convtune.tuning import precompile
+
+    autotuner = Autotuner.of(problem.device, settings)
+    if may_be_shipped and (shipped := seeds.shipped_winner(problem)) is not None:
+        return autotuner.seeds(problem).compile(shipped.spec)
+    return precompile.for_search(problem, autotuner.limits)

@@ -34,6 +34,17 @@ class Device:
         self.wait()
         return (time.perf_counter() - started) / repeats
 
+    def leave_default_stream(self) -> None:
+        """For good: a capture fails if autograd has anything to do on the default stream."""
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+    def captured(self, run: Callable[[], object]) -> Callable[[], None]:
+        """Replays `run`, which has run before on the current stream."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            run()
+        return graph.replay
+
     def release(self) -> None:
         if self.is_gpu:
             torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import timm
 import torch
+from networks.comparable import calm_norms
 from torch._inductor import config as inductor_config
 
 import convtune
@@ -95,11 +96,9 @@ class InferenceRunner:
         model = timm.create_model(name).to(self._device.name)
         count, size = max(_COMPARED, *self._options.batches), 224 if self._device.is_gpu else 32
         images = torch.randn(count, 3, size, size, device=self._device.name)
+        calm_norms(model)
         for module in model.modules():
             if isinstance(module, torch.nn.BatchNorm2d):
-                # With few units switched off, a random network magnifies rounding less.
-                module.weight.uniform_(0.3, 0.7)
-                module.bias.uniform_(0.5, 1)
                 module.momentum = 1.0
             elif isinstance(module, torch.nn.Conv2d) and module.bias is not None:
                 module.bias.normal_(0, 0.1)

@@ -14,9 +14,10 @@ _RULES = [
     (r"^triton_tem", "products"),
     (r"^triton_", "pointwise"),
     (r"copy|memcpy|memset|fill|nchwtonhwc|nhwctonchw|transpose.*@|padding|_pad|upsample", "copies"),
-    (r"elementwise|reduce_kernel", "pointwise"),
+    # cuDNN has norms too, and the softmax of a loss is no attention.
+    (r"elementwise|reduce_kernel|@.*(norm|log_softmax)", "pointwise"),
     (r"attention|sdpa|flash|fmha|softmax", "products"),
-    (r"conv(?!ert)|fprop|dgrad|cudnn", "convolution"),
+    (r"conv(?!ert)|fprop|dgrad|wgrad|cudnn", "convolution"),
     (r"gemm|nvjet|cutlass|cublas|aten::\w*mm$", "products"),
     (r"", "pointwise"),
 ]

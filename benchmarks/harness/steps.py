@@ -5,58 +5,95 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from networks import Network
-from torch.nn.utils import parametrize
 
 _OPTIMIZERS = {"SGD": {"lr": 0.01, "momentum": 0.9}, "AdamW": {"lr": 2e-4}}
 
 
-class Training:
-    """Forward and loss under bfloat16 autocast, backward, optimizer. One batch serves them all."""
+class Step:
+    """Inference. `compute` leaves the weights alone, and can be captured in a CUDA graph."""
 
-    def __init__(self, network: Network, model: torch.nn.Module, inputs: torch.Tensor) -> None:
+    def __init__(self, model: torch.nn.Module, inputs: list[torch.Tensor]) -> None:
         self.model: Callable = model
-        self._inputs, self._classes = inputs, network.classes
-        kind = getattr(torch.optim, network.optimizer)
-        self._optimizer = kind(model.parameters(), **_OPTIMIZERS[network.optimizer])
-        self._target: torch.Tensor | None = None
+        self.inputs = inputs
 
     def forward(self, model: Callable) -> torch.Tensor:
-        with torch.autocast(self._inputs.device.type, torch.bfloat16):
-            out = model(self._inputs)
-            if self._target is None:
-                self._target = self._target_for(out)
-            return (F.cross_entropy if self._classes else F.l1_loss)(out, self._target)
+        return model(*self.inputs)
+
+    def compute(self) -> torch.Tensor:
+        return self.forward(self.model)
+
+    def finish(self) -> None:
+        pass
+
+    def release(self) -> None:
+        """Frees what `compute` has left behind."""
+
+    def results(self) -> list[torch.Tensor]:
+        """What is compared with float32."""
+        return [self.compute()]
 
     def __call__(self) -> torch.Tensor:
-        loss = self.forward(self.model)
-        loss.backward()
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        return loss.detach()
-
-    def _target_for(self, out: torch.Tensor) -> torch.Tensor:
-        drawn = {"device": out.device, "generator": torch.Generator(out.device).manual_seed(0)}
-        if self._classes:
-            return torch.randint(self._classes, (len(out), *out.shape[2:]), **drawn)
-        return torch.rand(out.shape, **drawn) - 0.5
+        result = self.compute()
+        self.finish()
+        return result
 
 
-class Inference:
-    """Weights are in bfloat16, as autocast's host time would hide some of convtune's."""
-
-    def __init__(self, network: Network, model: torch.nn.Module, inputs: torch.Tensor) -> None:
-        for module in list(model.modules()):
-            if parametrize.is_parametrized(module, "weight"):
-                parametrize.remove_parametrizations(module, "weight")
-        self.model: Callable = model.eval().bfloat16()
-        self._inputs = inputs.bfloat16()
+class Awaited(Step):
+    """Inference for a caller who waits for each answer."""
 
     def forward(self, model: Callable) -> torch.Tensor:
         with torch.inference_mode():
-            return model(self._inputs)
+            return model(*self.inputs)
 
-    def __call__(self) -> torch.Tensor:
-        out = self.forward(self.model)
-        if out.is_cuda:
-            torch.cuda.synchronize()  # A caller waits for each answer.
-        return out
+    def finish(self) -> None:
+        if self.inputs[0].is_cuda:
+            torch.cuda.synchronize()
+
+
+class Training(Step):
+    """Forward and loss under bfloat16 autocast, backward, optimizer. One batch serves them all."""
+
+    def __init__(
+        self, model: torch.nn.Module, inputs: list[torch.Tensor], network: Network, autocast: bool
+    ) -> None:
+        super().__init__(model, inputs)
+        self._loss, self._autocast = network.loss, autocast
+        self._parameters = list(model.parameters())
+        kind = getattr(torch.optim, network.optimizer)
+        self._optimizer = kind(self._parameters, **_OPTIMIZERS[network.optimizer])
+        self._target: torch.Tensor | None = None
+
+    def forward(self, model: Callable) -> torch.Tensor:
+        with torch.autocast(self.inputs[0].device.type, torch.bfloat16, enabled=self._autocast):
+            out = model(*self.inputs)
+            if self._target is None:
+                self._target = self._target_for(out)
+            return getattr(F, self._loss)(out, self._target)
+
+    def compute(self) -> torch.Tensor:
+        self.release()
+        loss = self.forward(self.model)
+        loss.backward()
+        return loss.detach()
+
+    def finish(self) -> None:
+        self._optimizer.step()
+
+    def release(self) -> None:
+        self._optimizer.zero_grad()
+
+    def results(self) -> list[torch.Tensor]:
+        """Each filter's and matrix's gradient, and those of all vectors as one.
+
+        A bias ahead of a norm has the gradient 0, from which no relative distance can be taken.
+        """
+        self.compute()
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        vectors = [each.flatten() for each in gradients if each.dim() < 2]
+        return [each for each in gradients if each.dim() >= 2] + [torch.cat(vectors)]
+
+    def _target_for(self, out: torch.Tensor) -> torch.Tensor:
+        drawn = {"device": out.device, "generator": torch.Generator(out.device).manual_seed(0)}
+        if self._loss == "cross_entropy":
+            return torch.randint(out.shape[1], (len(out), *out.shape[2:]), **drawn)
+        return torch.rand(out.shape, **drawn) - 0.5

@@ -1,4 +1,4 @@
-"""Decoders and a U-Net from diffusers and transformers. Each takes `small` and returns a module."""
+"""Decoders and U-Nets from diffusers and transformers."""
 
 import inspect
 import math
@@ -26,9 +26,9 @@ class _Denoise(nn.Module):
         super().__init__()
         self.unet = unet
 
-    def forward(self, latents: torch.Tensor, text: torch.Tensor) -> torch.Tensor:
-        timesteps = 100 * torch.arange(1, len(latents) + 1, device=latents.device)
-        return self.unet(latents, timesteps, text).sample
+    def forward(self, latents: torch.Tensor, *text: torch.Tensor) -> torch.Tensor:
+        timesteps = 100 * torch.arange(1, len(latents) + 1, device=latents.device) % 1000
+        return self.unet(latents, timesteps, *text).sample
 
 
 def kl_decoder(small: bool) -> nn.Module:
@@ -74,6 +74,19 @@ def unet_condition(small: bool) -> nn.Module:
         "norm_num_groups": 4,
     }
     return _Denoise(UNet2DConditionModel(cross_attention_dim=768, **(tiny if small else {})))
+
+
+def unet2d() -> nn.Module:
+    """For training on pixels, with attention at the lowest resolution."""
+    from diffusers import UNet2DModel
+
+    unet = UNet2DModel(
+        down_block_types=("DownBlock2D", "DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D", "UpBlock2D"),
+        block_out_channels=(128, 128, 256),
+        layers_per_block=1,
+    )
+    return _Denoise(unet)
 
 
 def dac_decoder(small: bool) -> nn.Module:

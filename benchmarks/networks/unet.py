@@ -37,3 +37,19 @@ class UNet(nn.Module):
         for up, merge in zip(self.up, self.merge, strict=True):
             x = merge(torch.cat([up(x), skips.pop()], 1))
         return self.head(x)
+
+
+def dynunet() -> nn.Module:
+    """nnU-Net's network, as MONAI has it."""
+    from monai.networks.nets import DynUNet
+
+    strides = [1] + [2] * (len(_WIDTHS) - 1)
+    return DynUNet(
+        spatial_dims=3,
+        in_channels=4,
+        out_channels=3,
+        kernel_size=[3] * len(_WIDTHS),
+        strides=strides,
+        upsample_kernel_size=strides[1:],
+        filters=_WIDTHS,
+    )
