@@ -24,8 +24,8 @@ off, and stochastic depth always drops the same samples.
 
 To save GPU time, convtune's kernels are compiled ahead, and a model's sides share a store and
 Inductor's cache. So the time to get ready is a user's only with "--starts cold". Then each side
-gets ready alone, with an empty store and empty caches. Call convtune.enable() once beforehand, as
-that builds the launcher for the machine.
+gets ready alone, with an empty store and empty caches, whatever --cache-dir and --compile-cache
+say. Call convtune.enable() once beforehand, as that builds the launcher for the machine.
 
 The generative models (decoders and a U-Net; "generative" stands for the main four) run inference in
 bfloat16. They and unet2d need diffusers or transformers, dynunet needs MONAI, and the classifiers
@@ -43,6 +43,9 @@ In the table, "eager" is the fastest side of default and eager, and "peer" the f
                       as the mean over the weights
     mem, mem_peer     peak memory over eager's, and over the peer's
     mem_call          as mem, less what was allocated before the step
+
+--cuda-graphs adds a second table, in which every side replays a graph of its forward and backward
+pass. Its device times and memory are still those of the step without a graph.
 """
 
 import sys

@@ -24,8 +24,8 @@ def _classifier(name: str, optimizer: str = "SGD", batch: int = 128, **targets: 
 
 
 _VOLUMES = [(2, 4, 128, 128, 128)], [(1, 4, 64, 32, 32)]
-# These train. The `models` workload has the layers of the nine, at these sizes.
-_NINE = {
+# The `models` workload has these networks' layers, at these sizes.
+_OF_THE_WORKLOAD = {
     "mednext3d": Network(
         "networks.mednext:MedNeXt",
         [(2, 1, 96, 96, 96)],
@@ -44,8 +44,8 @@ _NINE = {
     "resnet50": _classifier("resnet50", over_peer=1.25, memory=0.85),
     "unet3d": Network("networks.unet:UNet", *_VOLUMES, {"over_peer": 1.6}),
 }
-DEFAULT = list(_NINE)
-TRAINED = _NINE | {
+DEFAULT = list(_OF_THE_WORKLOAD)
+_TRAINED = _OF_THE_WORKLOAD | {
     "resnet50_batch400": _classifier(
         "resnet50", batch=400, over_peer=1.25, memory=0.85, per_second=7000
     ),
@@ -96,4 +96,4 @@ GENERATIVE = {
     }.items()
 }
 MAIN_GENERATIVE = ["kl_decoder", "wan_decode", "unet_condition", "dac_decoder"]
-NETWORKS = TRAINED | GENERATIVE
+NETWORKS = _TRAINED | GENERATIVE
