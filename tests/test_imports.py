@@ -80,6 +80,14 @@ assert not torch.cuda.is_initialized() and "torch._dynamo" not in sys.modules
 """)
 
 
+def test_after_pytorch_the_import_defines_the_operators():
+    """For the other order, see the exported graph in test_deployment.py."""
+    run_python("""
+import sys, torch, convtune
+assert torch.ops.convtune.fused_conv_inference and "torch._dynamo" not in sys.modules
+""")
+
+
 def test_submodules_load_on_first_use_and_a_missing_extra_is_named():
     done = run_python("""
 import sys

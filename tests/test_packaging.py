@@ -22,6 +22,16 @@ target = sys.argv.pop(1)
 assert convtune.__file__.startswith(target), convtune.__file__
 runpy.run_path(f"{target}/bin/convtune", run_name="__main__")
 """
+COMPILE = """
+import sys, torch
+model = torch.nn.Sequential(torch.nn.Conv1d(2, 4, 3), torch.nn.ReLU()).requires_grad_(False)
+x = torch.randn(1, 2, 9)
+assert "convtune" not in sys.modules
+torch.testing.assert_close(torch.compile(model, backend="convtune")(x), model(x))
+convtune = sys.modules["convtune"]
+assert convtune.__file__.startswith(sys.argv[1]), convtune.__file__
+assert convtune.stats().problems_tuned == 1
+"""
 
 
 def run(*command, cwd, **variables):
@@ -82,6 +92,12 @@ def test_an_installation_is_whole_and_tunes(make, clone, tmp_path):
     tune = ("tune", "small", "--name=stem_7x7", "--device=cpu", "--effort=quick", "--json")
     out = run(sys.executable, "-c", TUNE, target, *tune, cwd=tmp_path, PYTHONPATH=str(target))
     assert json.loads(out)["summary"]["tuned"] == 1
+
+    if make is wheel:  # PyTorch finds the backend by the wheel's entry point.
+        (entry_points,) = target.glob("convtune-*.dist-info/entry_points.txt")
+        assert "[torch_dynamo_backends]" in entry_points.read_text()
+        quick = {"PYTHONPATH": str(target), "CONVTUNE_EFFORT": "quick"}
+        run(sys.executable, "-c", COMPILE, target, cwd=tmp_path, **quick)
 
 
 def test_messages_name_the_extras_that_exist():

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from convtune.core import import_hooks
 from convtune.core.errors import (
     CannotOptimize,
     ConvtuneError,
@@ -110,3 +111,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+# An exported graph names convtune's operators, so they must exist by the time that one is read.
+import_hooks.import_before_archives_load("convtune.integrations.torch.operators")
