@@ -54,7 +54,8 @@ def test_round_trip(store, device, monkeypatch):
     assert [t.failure.kind for t in read.trials if not t.ok] == [
         t.failure.kind for t in made.trials if not t.ok
     ]
-    assert sorted(path.suffix for path in store.rglob("*") if path.is_file()) == [".json", ".txt"]
+    records = [path for path in store.glob("*/**/*") if path.is_file()]  # Not the launcher.
+    assert sorted(path.suffix for path in records) == [".json", ".txt"]
 
 
 def test_a_format_1_record_keeps_decoding(tmp_path):

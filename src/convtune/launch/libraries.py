@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import filecmp
 import functools
 import hashlib
 import importlib.util
@@ -66,15 +67,42 @@ class BuildSpec:
 
 
 def find(spec: BuildSpec, settings: Settings) -> Path | None:
-    return next((path for path in _places(spec, settings) if os.access(path, os.R_OK)), None)
+    shared, own = _places(spec, settings)
+    if os.access(shared, os.R_OK):
+        return shared
+    try:
+        ctypes.CDLL(str(own))  # It may come from a machine with other system libraries.
+    except OSError:
+        return None
+    return own
+
+
+def copy_to_store(path: Path, settings: Settings) -> None:
+    """In mode tune, so that the store also serves on a machine that has no compiler."""
+    if settings.mode == "tune":
+        _copy_once(path, settings.cache_dir / path.name, settings.store_limit)
+
+
+@functools.cache
+def _copy_once(source: Path, target: Path, store_limit: int) -> None:
+    with contextlib.suppress(OSError):  # Storing a decision will warn of that.
+        is_there = target.exists() and filecmp.cmp(source, target, shallow=False)
+        # Libraries are evicted last, so one that fills the store would cost it every decision.
+        if not is_there and source.stat().st_size < store_limit / 4:
+            with replacing(target) as draft:
+                shutil.copy(source, draft)
 
 
 def find_or_build(spec: BuildSpec, settings: Settings, in_background: bool = False) -> Path:
     """A build `in_background` goes on if this process ends, so that short programs get one too."""
     if sys.platform != "linux":
         raise LibraryError(f"it is built on Linux only, and this is {sys.platform}")
-    if path := find(spec, settings):
-        return path
+    path = find(spec, settings) or _compile(spec, settings, in_background)
+    copy_to_store(path, settings)
+    return path
+
+
+def _compile(spec: BuildSpec, settings: Settings, in_background: bool) -> Path:
     found = next(filter(shutil.which, ("c++", "g++", "clang++")), "")
     if not (compiler := shlex.split(os.environ.get("CXX") or found)):
         raise LibraryError("it needs a C++ compiler, and none is on PATH or in CXX")

@@ -1,7 +1,8 @@
 """Builds and loads launcher.cpp, the hot path.
 
 It uses PyTorch's C++ interface, which differs between releases, so it is compiled where it runs:
-once for each PyTorch installation, into the folder that PyTorch keeps for such extensions.
+once for each PyTorch installation, into the folder that PyTorch keeps for such extensions. The
+store gets a copy.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ import torch
 from convtune.core import notices
 from convtune.core.errors import LibraryError, summary
 from convtune.core.settings import Settings
-from convtune.launch.libraries import BuildSpec, find, find_or_build
+from convtune.launch.libraries import BuildSpec, copy_to_store, find, find_or_build
 
 _SOURCE = Path(__file__).with_name("launcher.cpp")
 _HEADERS = _SOURCE.with_name("cpp")
@@ -104,7 +105,7 @@ def _unavailable(error: Exception) -> str:
 
 def install_operators(operators: Sequence[Operator], settings: Settings) -> None:
     """Gives them the launcher's kernels, if the settings want it. Those stay."""
-    if shortcuts or (launcher := for_settings(settings)) is None:
+    if (launcher := for_settings(settings)) is None or shortcuts:
         return
     wrap = getattr(ctypes.CDLL(str(_TORCH / "lib" / "libtorch_python.so")), _TENSOR_TO_PYTHON, None)
     text, address, anything = ctypes.c_char_p, ctypes.c_void_p, ctypes.py_object
@@ -135,6 +136,7 @@ def load(settings: Settings) -> ctypes.CDLL:
                 _failure = _unavailable(error)
         if _launcher is None:
             raise LibraryError(_failure)
+        copy_to_store(Path(_launcher._name), settings)  # It may not be the first store in use.
         return _launcher
 
 
