@@ -1,4 +1,4 @@
-"""Export and import: one JSON file that holds a store's decisions, verdicts, pins and denials.
+"""Export and import: one JSON file with a store's decisions, verdicts, layouts, pins and denials.
 
 An import is untrusted. No text from it reaches a path or a kernel's source: file names are hashes,
 and parameters are whole numbers. A file that tries is refused all the same.
@@ -7,18 +7,20 @@ and parameters are whole numbers. A file that tries is refused all the same.
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 from convtune.core.decision import Decision, Quality, Trial
 from convtune.core.errors import ConvtuneError
 from convtune.core.files import replacing
 from convtune.core.settings import reaches
-from convtune.store import record, rules, verdicts
+from convtune.store import layouts, record, rules, verdicts
 from convtune.store.folder import Store
 from convtune.store.key import Key
+from convtune.store.layouts import StoredLayout
 from convtune.store.listing import StoreEntry
 from convtune.store.rules import Rule
 from convtune.store.verdicts import Verdict, Verdicts
@@ -31,6 +33,7 @@ _MOST_DIGITS = 19
 
 _NAME = re.compile(r"[A-Za-z_]\w{0,63}", re.ASCII)
 _WORD = re.compile(r"[\w.+!-]{0,100}", re.ASCII)
+_NAME_OF_GRAPH = re.compile(r"[0-9a-f]{24}")
 _PATH = re.compile(r"^[/~]|\\|\.\./|/\.\.")  # A slash alone is fine: "w/ Radeon Graphics".
 
 FORMAT = 1
@@ -39,6 +42,7 @@ _SECTIONS = ("rules", "decisions", "verdicts")
 _LONGEST_REASON = 300
 
 Action = Literal["added", "same", "kept", "replaced"]
+_Entry = Decision | Verdict | StoredLayout
 
 
 class InvalidExport(ConvtuneError, ValueError):
@@ -50,6 +54,7 @@ class Contents:
     rules: list[Rule] = field(default_factory=list)
     decisions: list[tuple[Key, Decision]] = field(default_factory=list)
     verdicts: list[tuple[Key, Verdict]] = field(default_factory=list)
+    layouts: list[tuple[Key, StoredLayout]] = field(default_factory=list)
 
 
 def contents_of(entries: Iterable[StoreEntry], stored_rules: Iterable[Rule]) -> Contents:
@@ -59,6 +64,10 @@ def contents_of(entries: Iterable[StoreEntry], stored_rules: Iterable[Rule]) -> 
             contents.decisions.append((entry.key, entry.decision))
         elif entry.key and entry.verdict:
             contents.verdicts.append((entry.key, entry.verdict))
+        elif entry.key and entry.layout:
+            contents.layouts.append((entry.key, entry.layout))
+    in_use = {key.path.parent for key, _ in contents.decisions}
+    contents.layouts = [pair for pair in contents.layouts if pair[0].path.parent in in_use]
     return contents
 
 
@@ -66,11 +75,24 @@ def text_of(contents: Contents) -> str:
     """A line for each rule, field and trial, and no date, so that two exports diff well."""
     sections = {
         "rules": [json.dumps(rules.encode(rule)) for rule in contents.rules],
-        "decisions": [_spread(record.encode(*pair)) for pair in contents.decisions],
+        "decisions": [_spread(fields) for fields in _decisions_with_layouts(contents)],
         "verdicts": [_spread(verdicts.encode(*pair)) for pair in contents.verdicts],
     }
     lists = [f'"{name}": {_block("[]", items)}' for name, items in sections.items()]
     return _block("{}", [f'"{_MARK}": {FORMAT}', *lists]) + "\n"
+
+
+def _decisions_with_layouts(contents: Contents) -> Iterator[dict[str, Any]]:
+    """An environment's layouts go into its first decision.
+
+    Every reader of format 1 passes over an unknown field there, but refuses an unknown section.
+    """
+    waiting: dict[Path, list[dict[str, Any]]] = {}
+    for key, stored in contents.layouts:
+        waiting.setdefault(key.path.parent, []).append(layouts.encode(key, stored))
+    for key, decision in contents.decisions:
+        attached = waiting.pop(key.path.parent, None)
+        yield record.encode(key, decision) | ({"layouts": attached} if attached else {})
 
 
 def _spread(fields: dict[str, Any]) -> str:
@@ -142,6 +164,10 @@ def _add(contents: Contents, section: str, item: object) -> None:
         decision = record.decode(item, key, record.problem_of(key.problem))
         _check_trials(decision.trials, key)
         contents.decisions.append((key, decision))
+        for attached in record.optional(item, "layouts", list) or ():
+            _check_key(key := record.key_of(attached))
+            _check(_NAME_OF_GRAPH, "a layout's graph", key.problem.get("graph"))
+            contents.layouts.append((key, layouts.decode(attached, key)))
     else:
         contents.verdicts.append((key, verdicts.decode(item, key)))
 
@@ -265,7 +291,9 @@ class Merge:
         for key, decision in sorted(contents.decisions, key=lambda pair: not pair[0].is_inner):
             self._add_decision(key, decision)
         for key, verdict in contents.verdicts:
-            self._add_verdict(key, verdict)
+            self._add_entry("verdict", verdicts, Verdicts(self.cache_dir).folder, key, verdict)
+        for key, stored in contents.layouts:
+            self._add_entry("layout", layouts, layouts.folder(self.cache_dir), key, stored)
 
     def write(self) -> None:
         for path, text in self._pending.items():
@@ -297,15 +325,15 @@ class Merge:
             self._to_index.append(key)
         self._queue(MergeOutcome("decision", path, action, reason), record.encode(key, decision))
 
-    def _add_verdict(self, key: Key, verdict: Verdict) -> None:
-        path = Verdicts(self.cache_dir).folder / key.path
+    def _add_entry(self, kind: str, codec: ModuleType, folder: Path, key: Key, new: _Entry) -> None:
+        path = folder / key.path
         try:
-            action, reason = self._choose(verdicts.decode(self._read(path), key), verdict)
+            action, reason = self._choose(codec.decode(self._read(path), key), new)
         except (OSError, ValueError, RecursionError) as error:
             action, reason = _when_unreadable(error)
-        self._queue(MergeOutcome("verdict", path, action, reason), verdicts.encode(key, verdict))
+        self._queue(MergeOutcome(kind, path, action, reason), codec.encode(key, new))
 
-    def _choose(self, own: Decision | Verdict, other: Decision | Verdict) -> tuple[Action, str]:
+    def _choose(self, own: _Entry, other: _Entry) -> tuple[Action, str]:
         if own == other:
             return "same", ""
         if self.overwrite:
@@ -330,7 +358,7 @@ class Merge:
             self._pending[outcome.path] = json.dumps(encoded) + "\n"
 
 
-def _quality(entry: Decision | Verdict) -> tuple[int, str]:
+def _quality(entry: _Entry) -> tuple[int, str]:
     if not isinstance(entry, Decision) or entry.caveat is None:
         return Quality.FINAL, "final"
     return entry.quality, f"provisional ({entry.caveat})"

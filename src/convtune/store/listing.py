@@ -11,15 +11,16 @@ import torch
 from convtune.backends import registry
 from convtune.core.decision import Decision
 from convtune.core.errors import summary
-from convtune.store import crashes, record, verdicts
+from convtune.store import crashes, layouts, record, verdicts
 from convtune.store.crashes import Death, Note
 from convtune.store.key import Key, Machine, digest, environment_of
+from convtune.store.layouts import StoredLayout
 from convtune.store.verdicts import Verdict
 
 
 @dataclass(frozen=True)
 class StoreEntry:
-    """One file. Either `unreadable` says why not, or it has its key and its decision or verdict.
+    """One file. Either `unreadable` says why not, or it has its key and its content.
 
     `stale` says why it does not hold on this machine, and is None if it does. `other_device`
     tells apart an entry that may well hold on another machine that shares the store.
@@ -32,6 +33,7 @@ class StoreEntry:
     unreadable: str | None = None
     stale: str | None = None
     other_device: bool = False
+    layout: StoredLayout | None = None
 
     @property
     def inner(self) -> bool:
@@ -54,6 +56,10 @@ def entries(cache_dir: Path) -> Iterator[StoreEntry]:
 
 def verdict_entries(cache_dir: Path) -> Iterator[StoreEntry]:
     return _read_all(cache_dir / "verdicts", _verdict)
+
+
+def layout_entries(cache_dir: Path) -> Iterator[StoreEntry]:
+    return _read_all(cache_dir / "layouts", lambda data, key: {"layout": layouts.decode(data, key)})
 
 
 def crash_entries(cache_dir: Path, others: Iterable[StoreEntry]) -> Iterator[Crash]:

@@ -17,7 +17,8 @@ from convtune.store.key import Machine
 
 def export(options: Namespace, settings: Settings) -> int:
     folder, path = settings.cache_dir, options.file
-    found = readable([*listing.entries(folder), *listing.verdict_entries(folder)])
+    kinds = (listing.entries, listing.verdict_entries, listing.layout_entries)
+    found = readable(entry for read in kinds for entry in read(folder))
     chosen = [entry for entry in found if not (options.this_machine and entry.stale)]
     contents = exchange.contents_of(chosen, rules.load(folder))
     text = exchange.text_of(contents)

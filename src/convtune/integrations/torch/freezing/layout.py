@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from convtune.core.layouts import LAYOUTS, Layout, in_layout
 from convtune.core.problem import THIN_CHANNELS
+from convtune.core.settings import reaches
 from convtune.core.torch_internals import tree_leaves, tree_map_only
 from convtune.integrations.torch.dispatch import settings_in_force
 from convtune.integrations.torch.freezing.capture import Captured
@@ -49,14 +50,16 @@ def choose_layout(
     if layout is None and settings.mode != "off" and not _is_mostly_dense(captured.graph):
         tuner = autotuner.Autotuner.of(_device_of(inputs), settings)
         key = layouts.key_of(captured.name, tuner.device, tuner.limits)
-        least_effort = settings.effort if settings.mode == "tune" else "quick"
-        layout = layouts.load(settings.cache_dir, key, least_effort)
-        if layout is None and settings.mode == "tune":
+        stored = layouts.load(settings.cache_dir, key)
+        if settings.mode != "tune":  # The store's decisions for other sizes are in that layout.
+            stored = stored or layouts.from_other_versions(settings.cache_dir, key)
+        elif stored is None or not reaches(stored.effort, settings.effort):
             graphs = {each: lower(captured.graph, each) for each in LAYOUTS}
             compile_ahead(as_function(graphs[UNTIMED_LAYOUT], captured.branches)[0], inputs)
             layout = _faster_layout(graphs, captured.branches, cloned(inputs))
-            layouts.save(settings.cache_dir, key, layout, settings.effort)
+            layouts.save(settings.cache_dir, key, layouts.StoredLayout(settings.effort, layout))
             return layout, graphs[layout]
+        layout = stored.layout if stored else None
     layout = layout or UNTIMED_LAYOUT
     return layout, lower(captured.graph, layout)
 
