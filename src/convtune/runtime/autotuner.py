@@ -22,7 +22,7 @@ from convtune.core.errors import NoAlgorithmWorked, Unsupported
 from convtune.core.lru import LRUCache
 from convtune.core.problem import Problem
 from convtune.core.settings import Settings
-from convtune.runtime import policy, seeds, state
+from convtune.runtime import carried, policy, seeds, state
 from convtune.runtime.cache import Memory
 from convtune.runtime.executable import Executable
 from convtune.runtime.history import Budget, Deferred, FilterHistory, LayerHistory, SizeHistory
@@ -80,6 +80,8 @@ class Autotuner(Solver):
             return served
         for observe in state.observers:
             observe(decision)
+        if not may_defer:  # Only convtune's own operators can be a saved model's.
+            carried.note_served(self.settings.cache_dir, self.key_of(problem), decision)
         if (lean := decision.best_no_workspace) is not None:
             served.lean = lambda: self.build(decision, lean)
         return replace(served, plan=plan)

@@ -4,6 +4,7 @@ Pins and denials are applied on the way out, and a winner must still build. Noth
 """
 
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,16 +12,17 @@ from convtune.backends import platforms, registry
 from convtune.backends.base import Limits, Plan
 from convtune.backends.split_plan import inner_problem, plain_problem
 from convtune.core import notices
-from convtune.core.decision import Decision, PlanSpec, Trial
+from convtune.core.decision import Decision, PlanSpec, Trial, worst_caveat
 from convtune.core.errors import NoAlgorithmWorked
 from convtune.core.lru import LRUCache
 from convtune.core.problem import Problem
 from convtune.core.settings import Effort, Settings, reaches
 from convtune.distributed.training import SharedProblem
-from convtune.runtime import executable, search
+from convtune.runtime import carried, executable, search
+from convtune.runtime.seeds import Unchecked
 from convtune.store import eviction, rules
 from convtune.store.folder import Store
-from convtune.store.key import Key
+from convtune.store.key import Distance, Key
 from convtune.tuning.trial import Candidate
 
 _MOST_KEPT = 1 << 11
@@ -73,7 +75,8 @@ class DecisionCache:
             offer = stored if is_done and is_enough(stored, self._settings.effort) else None
         theirs = self.shared(problem, limits).agreed(offer)
         if theirs is not None and (served := self._usable(theirs, limits)):
-            self.store.save(key, theirs)
+            if self._settings.mode != "strict":
+                self.store.save(key, theirs)
             known = self._remember(key, served, is_new=True)
         elif stored and is_enough(stored) and (served := self._usable(stored, limits)):
             known = self._remember(key, served, is_new=False)
@@ -97,18 +100,43 @@ class DecisionCache:
             self._forget_those_around(mine.problem)
         return self._remember(key, served, is_new)
 
-    def from_other_versions(self, problem: Problem, limits: Limits) -> tuple[Decision, bool] | None:
-        """Only if these versions have none. With whether only convtune's number differs."""
+    def unchecked(self, problem: Problem, limits: Limits) -> list[Unchecked]:
+        """If none serves here: from other versions, and from loaded models. The nearest first."""
         key = self.key_of(problem, limits)
         if self._memory.decisions.get(self._place(key)):
-            return None
-        for old_key in self.store.other_versions(key):
-            old = self.store.load(old_key, problem)
-            # A prediction must be the one that an empty store would give.
-            if old and (old.caveat != "predicted" or self._settings.mode != "tune"):
-                renumbered = old_key.environment | {"convtune": key.environment["convtune"]}
-                return old, renumbered == key.environment
-        return None
+            return []
+
+        def is_wanted(old: Decision, distance: Distance) -> bool:
+            # Where a search may run, it does better than another device's winner. And a prediction
+            # must be the one that an empty store would give.
+            is_weak = old.caveat == "predicted" or distance == Distance.OTHER_DEVICE
+            return not (is_weak and self._settings.mode == "tune")
+
+        stored = (
+            Unchecked(old, key.distance_to(old_key))
+            for old_key in self.store.other_versions(key)
+            if (old := self.store.load(old_key, problem))
+        )
+        found = list(islice((each for each in stored if is_wanted(*each[:2])), 1))
+        for old_key, old in carried.find(self.store.cache_dir, key):
+            if is_wanted(old, distance := key.distance_to(old_key)):
+                # It lacks most trials, so it is never final: `convtune tune` may replace it.
+                caveat = worst_caveat(old.caveat, "upgraded")
+                old = replace(old, problem=problem, caveat=caveat)
+                found.append(Unchecked(old, distance, is_carried=True))
+        return sorted(found, key=lambda each: each.distance)
+
+    def near_miss(self, problem: Problem, limits: Limits) -> str:
+        """For an error: the other device, if any, for which the store has this problem."""
+        key = self.key_of(problem, limits)
+        if (other := self.store.other_device(key)) is None:
+            return ""
+        unit = "threads" if problem.device.type == "cpu" else "processors"
+        theirs, ours = (
+            f"{each['device']!s:.80} ({unit}: {each['processors']!s:.20})"
+            for each in (other, key.environment)
+        )
+        return f". The store holds one for {theirs}, but this is {ours}"
 
     def other_sizes(self, problem: Problem, limits: Limits) -> list[Decision]:
         """The stored decisions of the same layer, for use as seeds."""

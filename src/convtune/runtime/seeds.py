@@ -1,7 +1,8 @@
 """Seeds: plans that are known from elsewhere, and serve once they have passed the check here.
 
-They come from a neighbouring size, from before an upgrade, from cuDNN's heuristics, from the cost
-model, or from the winners that convtune ships. Trying a few takes milliseconds.
+They come from a neighbouring size, from before an upgrade, from a saved model, from cuDNN's
+heuristics, from the cost model, or from the winners that convtune ships. Trying a few takes
+milliseconds.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from importlib import resources
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 from convtune.backends import registry
 from convtune.backends.base import Algorithm, Limits
@@ -23,13 +25,14 @@ from convtune.backends.kernels.prediction import clear_winner
 from convtune.backends.portable.direct import Direct
 from convtune.backends.portable.im2col import Im2col
 from convtune.core import notices
-from convtune.core.decision import Decision, Failure, PlanSpec, Quality, Trial
+from convtune.core.decision import Decision, Failure, PlanSpec, Quality, Trial, worst_caveat
 from convtune.core.errors import NoAlgorithmWorked
 from convtune.core.hardware import Hardware, hardware_of
 from convtune.core.problem import Problem
 from convtune.core.settings import Settings
 from convtune.runtime import executable, search, state
 from convtune.store import rules
+from convtune.store.key import Distance
 from convtune.tuning import memory, precompile
 from convtune.tuning.search import STEADY_DEVICES, configs_of, first_that_passes, quick_search
 from convtune.tuning.trial import Candidate
@@ -42,6 +45,14 @@ _MOST_COMPILATIONS = 8  # For one seed. Some kernels would need another binary f
 _SAME_SPEED = 1.1
 _TIMER_SECONDS = 1e-6  # What the times of the shortest kernels scatter by.
 _SHIPPED_FROM = Hardware("NVIDIA H200", (9, 0), 132, 66.9e12, 792e12, 4.33e12, 2e-6)
+
+
+class Unchecked(NamedTuple):
+    """A decision from the store under other versions, or else one that a saved model carries."""
+
+    decision: Decision
+    distance: Distance
+    is_carried: bool = False
 
 
 def for_other_sizes(decision: Decision) -> list[PlanSpec]:
@@ -139,22 +150,22 @@ class Seeds:
             return None
         return replace(decision, best=here, caveat="shipped")
 
-    def upgrade(
-        self, old: Decision, is_same_code: bool, objection: executable.Objection
-    ) -> Decision | None:
-        """A decision from other versions, whose winners are checked again.
+    def adopt(self, unchecked: Unchecked, objection: executable.Objection) -> Decision | None:
+        """A decision from elsewhere, whose winners are checked again.
 
         Its other trials stay, for pins and denials. Whatever those bring up is checked then.
         """
+        old, distance, is_carried = unchecked
         problem, limits = self._problem, replace(self._limits, effort=old.effort)
+        kind, when = ("saved", "loading") if is_carried else ("stored", "an upgrade")
 
         @functools.cache
         def fault(spec: PlanSpec) -> str | None:
-            state.count(trials=1)
+            state.count(trials=distance != Distance.NONE)
             candidate = executable.build(problem, spec, limits, objection)
             search.check(candidate, problem, limits, self._settings)
             found = candidate.trial.failure or candidate.trial.deviation
-            return found and f"it failed its check after an upgrade: {found}"
+            return found and f"it failed its check after {when}: {found}"
 
         # As in a search, what is denied does not even run, except the default.
         denied = [t for t in old.trials if t.ok and any(map(t.spec.uses, self._denied))]
@@ -163,7 +174,7 @@ class Seeds:
             return None
         with memory.for_trials(problem):
             if why := fault(decision.best.spec):
-                message = f"ignoring the stored winner for {problem}, {decision.best.label}: {why}"
+                message = f"ignoring the {kind} winner for {problem}, {decision.best.label}: {why}"
                 notices.warn_once(f"upgrade {self._settings.cache_dir}", message)
                 if self._settings.mode == "tune":
                     return None
@@ -172,10 +183,12 @@ class Seeds:
                     return None
         if why:  # Where no search may run, the next best trial serves.
             return replace(decision, caveat="glanced")
-        if is_same_code:
+        if distance <= Distance.SAME_CODE:
             return decision
         if not self._pinned and (by_default := self._default_if_faster(decision)):
             return None if self._settings.mode == "tune" else by_default
+        if distance == Distance.OTHER_DEVICE:
+            return replace(decision, caveat=worst_caveat(old.caveat, "glanced"))
         return replace(decision, caveat="upgraded") if old.quality == Quality.FINAL else decision
 
     def predict(self) -> Decision:

@@ -1,4 +1,4 @@
-"""A decision for one problem, at once: from the cache, from before an upgrade, or by a search."""
+"""A decision for one problem, at once: from the cache, from a checked seed, or by a search."""
 
 import contextlib
 import threading
@@ -48,7 +48,7 @@ class Solver:
         )
         self.cache = DecisionCache(settings, memory)
         self._lock = lock
-        self._failed_upgrades = LRUCache[Problem, bool](1 << 14)
+        self._rejected = LRUCache[seeds.Unchecked, bool](1 << 14)
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
@@ -66,7 +66,7 @@ class Solver:
                 yield
 
     def find(self, problem: Problem, least_effort: Effort = "quick") -> Decision | None:
-        """What is stored, for these versions or for earlier ones. It may have a caveat."""
+        """What is stored, for any versions, or carried by a model. It may have a caveat."""
         with self.measuring():
             known = self._find(problem, least_effort)
         return known and known.decision
@@ -81,7 +81,7 @@ class Solver:
             raise NotTuned(
                 f"mode is strict, and {self.settings.cache_dir} holds no decision for {problem}; "
                 "run once in mode tune, with the same settings; with tuning_share=1, that run "
-                "stores every size that it meets"
+                f"stores every size that it meets{self.cache.near_miss(problem, self.limits)}"
             )
         return decision
 
@@ -132,16 +132,15 @@ class Solver:
     def _find(self, problem: Problem, least_effort: Effort) -> Known | None:
         if known := self.cache.get(problem, self.limits, least_effort):
             return known
-        earlier = self.cache.from_other_versions(problem, self.limits)
-        if earlier is None or self._failed_upgrades.get(problem):
-            return None
-        if (
-            decision := self.seeds(problem).upgrade(*earlier, self.cache.objection_to_child)
-        ) is None:
-            self._failed_upgrades.put(problem, True)
-            return None
-        self.cache.put(decision, self.limits, is_new=False, save=self.settings.mode == "tune")
-        return self.cache.get(problem, self.limits, least_effort)
+        for old in self.cache.unchecked(problem, self.limits):
+            if self._rejected.get(old):
+                continue
+            if decision := self.seeds(problem).adopt(old, self.cache.objection_to_child):
+                may_write = self.settings.mode == "tune"
+                self.cache.put(decision, self.limits, is_new=False, save=may_write)
+                return self.cache.get(problem, self.limits, least_effort)
+            self._rejected.put(old, True)
+        return None
 
     def _search_if_unclaimed(self, problem: Problem) -> Decision | None:
         with self.cache.shared(problem, self.limits).claimed() as is_mine:

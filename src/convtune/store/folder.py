@@ -11,6 +11,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from convtune.core import notices
 from convtune.core.decision import Decision, Quality
@@ -38,6 +39,13 @@ class Store:
 
     def other_versions(self, key: Key) -> list[Key]:
         return other_versions(self.folder, key)
+
+    def other_device(self, key: Key) -> dict[str, Any] | None:
+        """The model and the processor count of another device that has a decision for the key."""
+        for _, other in _same_name(self.folder, key):
+            if not same_device(other.environment, key.environment):
+                return {name: other.environment.get(name) for name in ("device", "processors")}
+        return None
 
     def save(self, key: Key, decision: Decision, unless_there: bool = False) -> None:
         record.save("decision", self.folder, key.path, record.encode(key, decision), unless_there)
@@ -74,6 +82,16 @@ class Store:
 
 def other_versions(folder: Path, key: Key) -> list[Key]:
     """For a key that has no file: those that differ only in versions and have one, newest first."""
+    newest_first = sorted(_same_name(folder, key), key=lambda pair: -pair[0])
+    return [
+        old
+        for _, old in newest_first
+        if same_device(old.environment, key.environment) and not old.is_incomplete
+    ]
+
+
+def _same_name(folder: Path, key: Key) -> list[tuple[float, Key]]:
+    """For a key that has no file: those of other environments that have one, with its time."""
     own, found = folder / key.path, []
     for other, names in _other_environments(own.parent).items():
         if own.name not in names or os.path.lexists(own):
@@ -85,9 +103,10 @@ def other_versions(folder: Path, key: Key) -> list[Key]:
                 ours = f"this release reads format {record.FORMAT}"
                 message = f"ignoring {path}, and any like it: {theirs}, and {ours}"
                 notices.warn_once(f"format {folder}", message)
-            elif same_device((old := record.key_of(data)).environment, key.environment):
-                found.append((path.stat().st_mtime, replace(key, environment=old.environment)))
-    return [old for _, old in sorted(found, key=lambda pair: -pair[0]) if not old.is_incomplete]
+            else:
+                environment = record.key_of(data).environment
+                found.append((path.stat().st_mtime, replace(key, environment=environment)))
+    return found
 
 
 def _names_in(index: Path) -> list[str]:

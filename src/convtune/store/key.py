@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
 from typing import Any, Self
 
@@ -18,6 +19,15 @@ from convtune.core.problem import Problem
 from convtune.version import __version__
 
 _VERSIONS = ("convtune", "torch", "cuda", "cudnn", "cublas", "algorithms")
+
+
+class Distance(IntEnum):
+    """How far one environment is from another."""
+
+    NONE = 0
+    SAME_CODE = 1  # Only convtune's version number differs.
+    OTHER_VERSIONS = 2
+    OTHER_DEVICE = 3
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,14 @@ class Key:
     def is_incomplete(self) -> bool:
         """Whether candidates are missing in its environment, so that no decision is final."""
         return bool(self.environment.get("incomplete"))
+
+    def distance_to(self, other: Self) -> Distance:
+        ours, theirs = self.environment, other.environment
+        if not same_device(ours, theirs):
+            return Distance.OTHER_DEVICE
+        if theirs | {"convtune": ours["convtune"]} != ours:
+            return Distance.OTHER_VERSIONS
+        return Distance.NONE if theirs == ours else Distance.SAME_CODE
 
     @functools.cached_property
     def path(self) -> Path:

@@ -2,15 +2,17 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Graph, GraphModule
 
 from convtune.core import torch_internals
 from convtune.core.errors import CannotOptimize, ConvtuneWarning
 from convtune.core.layouts import Layout
+from convtune.core.problem import Shape
 from convtune.core.torch_internals import tree_flatten
 from convtune.integrations.torch.freezing.capture import Captured, capture
 from convtune.integrations.torch.freezing.constants import Pool, fold_constants
@@ -49,6 +51,7 @@ class Frozen:
     overwritten: tuple[int, ...]
     domain: Domain
     freedom: Freedom
+    filters: frozenset[Shape]  # Of the calls of convtune's operators.
 
 
 def freeze(
@@ -95,7 +98,18 @@ def freeze(
         if not any(map(nodes.is_random, captured.graph.nodes)):
             _compare(got, wanted)
     domain = Domain.of(captured.graph, captured.inputs)
-    return Frozen(function, code, layout, results, captured.overwritten, domain, freedom)
+    filters = frozenset(_filters(graph, captured.branches))
+    return Frozen(function, code, layout, results, captured.overwritten, domain, freedom, filters)
+
+
+def _filters(graph: Graph, branches: dict[str, GraphModule]) -> Iterator[Shape]:
+    inner = (m for each in branches.values() for m in each.modules() if isinstance(m, GraphModule))
+    for node in (node for each in (graph, *(m.graph for m in inner)) for node in each.nodes):
+        called = nodes.operator_of(node)
+        if "layer" in node.meta or (called and called.namespace == "convtune"):
+            for weight in map(nodes.traced, node.args[1:2]):
+                if weight is not None:
+                    yield tuple(map(nodes.example, weight.shape))
 
 
 def _freest(

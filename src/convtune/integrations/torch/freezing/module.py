@@ -144,6 +144,8 @@ class OptimizedModel(torch.nn.Module):
                 changes = variants.guards.changes()
             is_same = all(torch_internals.is_fake_of(each.new, each.old) for each in changes)
             return frozen if is_same else None, leaves
+        if variants.decisions.loaded:
+            variants.note_store()
         frozen = variants.frozen.get(key)
         if frozen is None or not variants.guards.is_unchanged(with_layers=variants.is_exposed):
             frozen = variants.add(key, (args, kwargs))

@@ -26,6 +26,7 @@ from convtune.integrations.torch.freezing.layout import UNTIMED_LAYOUT
 from convtune.integrations.torch.freezing.symbolic import Freedom
 from convtune.integrations.torch.freezing.weights import tracked_afterwards
 from convtune.runtime import state
+from convtune.runtime.carried import CarriedDecisions
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 # The structure of a call, its autocast, whether a timed layout is ruled out, and its signatures.
@@ -65,6 +66,7 @@ class Variants:
         self.model = _private_copy(model)
         self.layout = layout
         self.autocast = current_autocast()
+        self.decisions = CarriedDecisions()
         self._register()
         self._start_afresh()
 
@@ -83,6 +85,10 @@ class Variants:
     def must_ignore_layout(self) -> bool:
         """Whether a clock chose it, and results must now repeat from run to run."""
         return self.is_layout_timed and self.layout != UNTIMED_LAYOUT and _must_repeat()
+
+    def note_store(self) -> None:
+        """The decisions that it was loaded with now stand behind the store that is in force."""
+        self.decisions.stores.add(settings_in_force().cache_dir)
 
     def fitting(self, key: Key, leaves: Sequence[Any]) -> Frozen | None:
         """The first function that holds for these inputs, if the model's state is unchanged."""
@@ -103,6 +109,7 @@ class Variants:
                 "an optimized model cannot meet new input sizes or changed weights while a CUDA "
                 "graph is being captured: make the same call once before the capture"
             )
+        self.note_store()
         with _exporting:
             if not self.guards.is_unchanged(with_layers=self.is_exposed):
                 self._count_change()
@@ -128,6 +135,7 @@ class Variants:
         self._freedoms[key[0]] = "floats" if is_untried else frozen.freedom
         self.guards = Guards(self.model, self._trace)
         self.exports.append((key, frozen))
+        self.decisions.filters |= frozen.filters
         if self.layout is None:
             self.layout, self.is_layout_timed = frozen.layout, not is_untimed
         return frozen
@@ -143,10 +151,11 @@ class Variants:
 
     def __getstate__(self) -> dict[str, Any]:
         unsaved = ("name", "frozen", "exports", "guards", "_freedoms", "_trace", "_pool")
-        return {name: value for name, value in vars(self).items() if name not in unsaved}
+        saved = {name: value for name, value in vars(self).items() if name not in unsaved}
+        return saved | {"decisions": self.decisions.to_text()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, decisions=CarriedDecisions(state.get("decisions")))
         self._register()
         self._start_afresh()
 
@@ -169,7 +178,7 @@ def check_modules(model: torch.nn.Module) -> None:
 
 
 def _must_repeat() -> bool:
-    """Not even deterministic=True lets a clock choose: an exported store holds no layouts."""
+    """Not even deterministic=True lets a clock choose: the layout is not shared among ranks."""
     return state.determinism(settings_in_force()) != "no"
 
 
