@@ -355,6 +355,14 @@ def test_the_id_that_the_list_offers_shows_that_problem_in_full(cli, tmp_path, s
     assert full.startswith(f"{rows_of(out)[0][1]} forward, on ")
 
 
+def test_an_id_does_not_make_the_rest_of_a_workload_missing(document):
+    first = document("explain model.csv --from gpu")["results"][0]
+
+    found = document(f"explain model.csv --from gpu --id {first['id']}")
+
+    assert (found["results"], found["missing"]) == ([first], [])
+
+
 def test_the_list_weighs_by_count_where_the_source_has_one(cli, tmp_path):
     (tmp_path / "bench.jsonl").write_text("".join(bench_lines()))
 

@@ -76,6 +76,8 @@ def recorded(options: Namespace, paths: Sequence[Path], environment: str | None)
         return Report.of_selection(run, rates, replace(selection_of(options), bias=None))
     entries = entries_of(options, run.results[0].problem.device)
     report = Report.of_workload(run, rates, entries)
+    if _id(options):  # The workload's other problems were not asked for.
+        report = replace(report, missing=())
     if not report.run.results:
         held = sorted({f"{r.layer.dtype} {r.layer.layout}" for r in run.results})
         raise InvalidSource(
