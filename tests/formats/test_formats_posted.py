@@ -213,6 +213,50 @@ def test_a_benchdnn_command_is_read_unless_its_results_follow():
     ]
 
 
+def test_results_stand_only_for_the_descriptors_that_they_name():
+    layers, _ = read("""./benchdnn --conv --dir=BWD_D --batch=not_posted mb1ic2oc2ih4kh1 \\
+            mb2ic2oc2ih4kh1sh2
+        0:PASSED __REPRO: --conv --dir=BWD_D mb1ic2ih4oc2oh4kh1ph0
+        ./benchdnn --conv mb3ic2oc2ih4kh1
+        Another failure:
+        0:FAILED __REPRO: --conv mb4ic2ih5oc2oh5kh1ph0
+    """)
+
+    assert sorted((x.input[0], x.count, x.direction) for x in layers) == [
+        (1, 1, "backward_input"),
+        (2, 1, "backward_input"),
+        (3, 1, None),
+        (4, 1, "forward"),
+    ]
+
+
+def test_another_drivers_results_leave_a_commands_batch_file_alone(tmp_path):
+    (batch := tmp_path / "shapes").write_text("mb3ic2oc2ih4kh1")
+    log = f"benchdnn --conv --batch={batch}\nbenchdnn --matmul 2x3:3x4\n"
+
+    layers, _ = read(f"{log}0:PASSED __REPRO: --matmul 2x3:3x4\n")
+
+    assert [x.input for x in layers] == [(3, 2, 4, 4)]
+
+
+def test_a_numbered_comment_is_not_a_logs_prefix():
+    layers, _ = read("""#1 ./benchdnn --conv mb9ic2oc2ih4kh1
+        mb1ic2oc2ih4kh1 #2 see benchdnn --conv --batch=other
+        #12 [2/5] RUN ./benchdnn --conv mb2ic2oc2ih5kh1
+        #13 0.345 + ./benchdnn --conv mb3ic2oc2ih6kh1
+        worker #3 0:PASSED __REPRO: --conv mb4ic2oc2ih7kh1
+    """)
+
+    assert [x.input[0] for x in layers] == [1, 2, 3, 4]
+
+
+def test_hlo_beside_a_verbose_log_is_reported():
+    layers, (remark,) = read(f"{VERBOSE}HloModule jit_step\n")
+
+    assert layers == [only(VERBOSE)]
+    assert remark.endswith("passed over: HLO")
+
+
 def run(layer, dtype=torch.float32):
     """Forward and backward, in PyTorch."""
     x, w = (torch.zeros(s, dtype=dtype, requires_grad=True) for s in (layer.input, layer.weight))
@@ -366,6 +410,39 @@ def test_a_real_trace_shows_what_ran(tmp_path):
     ]
     with pytest.raises(InvalidWorkload, match=r"has no shapes; .*record_shapes=True"):
         read(profiled(tmp_path / "bare.json", work))
+
+
+def test_a_trace_has_the_layout_that_pytorch_chose(tmp_path):
+    def last(*shape):
+        return torch.zeros(shape).to(memory_format=torch.channels_last)
+
+    x = torch.zeros(2, 4, 6, 6)
+    calls = [
+        (last(2, 8, 6, 6)[:, :4], torch.zeros(2, 4, 1, 1), 1),
+        (last(2, 4, 8, 8)[:, :, 1:-1, 1:-1], torch.zeros(3, 4, 3, 3), 1),
+        (x, last(4, 1, 3, 3), 4),
+        (x, last(5, 4, 1, 1), 1),
+        (x, torch.zeros(6, 4, 1, 1), 1),
+    ]
+    results = []
+
+    def work():
+        results.extend(F.conv2d(input, w, groups=groups) for input, w, groups in calls)
+
+    layers, _ = read(profiled(tmp_path / "trace.json", work, record_shapes=True))
+
+    assert [y.is_contiguous() for y in results] == [False] * 4 + [True]
+    assert [layer.layout for layer in layers] == ["channels_last"] * 4 + ["channels_first"]
+
+
+def test_the_gradients_of_a_grey_image_have_the_layout_of_the_outputs(tmp_path):
+    def work():
+        w = torch.zeros(4, 1, 3, 3).to(memory_format=torch.channels_last).requires_grad_()
+        F.conv2d(torch.zeros(2, 1, 6, 6), w).backward(torch.zeros(2, 4, 4, 4))
+
+    layers, _ = read(profiled(tmp_path / "trace.json", work, record_shapes=True))
+
+    assert [layer.layout for layer in layers] == ["channels_last", "channels_first"]
 
 
 def test_events_nest_only_within_a_thread_and_any_level_can_stand_alone():

@@ -11,9 +11,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
+
+from convtune.core import torch_internals
 from convtune.core.errors import InvalidProblem, InvalidWorkload, Unsupported, summary
+from convtune.core.layouts import fits_both_layouts
 from convtune.formats.collector import LayerCollector, held_dtype
-from convtune.formats.layer import WINDOW, ConvLayer, aten_layer, is_channels_last
+from convtune.formats.layer import WINDOW, ConvLayer, aten_layer
 from convtune.formats.table import error_at
 
 SIGN = re.compile(r'\A\s*+(?:```\w*+\s*+)?[\[{](?s:.*?)(?:"traceEvents"\s*:|"ph"\s*:\s*"X")')
@@ -82,7 +86,7 @@ def read_profiler_trace(text: str, collector: LayerCollector) -> None:
                 layers = list(_layers(name, json.loads(recorded), count))
             except InvalidProblem as cause:  # The profiler also records calls that raised.
                 raise Unsupported(str(cause)) from None
-            except (LookupError, TypeError, AttributeError) as error:
+            except (LookupError, TypeError, AttributeError, RuntimeError) as error:
                 raise ValueError(f"the event's arguments are damaged ({summary(error)})") from None
             for layer in layers:
                 collector.add(layer)
@@ -190,11 +194,20 @@ def _value(name: str, text: str) -> Any:
 
 
 def _layout(shapes: Mapping[str, Any], strides: Mapping[str, Any]) -> str | None:
-    """PyTorch runs a 2-D or 3-D layer in channels-last if either operand is."""
+    """PyTorch runs a 2-D or 3-D layer in channels-last if either operand is, even if sliced."""
     if not strides:  # Older releases do not record them.
         return None
+    operands = ["input", "weight"]
+    if "grad_output" in shapes and all(fits_both_layouts(shapes[key]) for key in operands):
+        operands = ["grad_output"]  # Both gradients fit either layout, so convtune copies nothing.
     is_last = len(shapes["weight"]) > 3 and any(
-        len(shapes[key]) == len(strides[key]) > 3 and is_channels_last(shapes[key], strides[key])
-        for key in ("input", "weight")
+        len(shapes[key]) == len(strides[key]) > 3 and _is_channels_last(shapes[key], strides[key])
+        for key in operands
     )
     return "channels_last" if is_last else "channels_first"
+
+
+def _is_channels_last(shape: list[int], strides: list[int]) -> bool:
+    """By PyTorch's own rule, in which the strides of a 1x1 or depthwise filter count too."""
+    tensor = torch.empty_strided(shape, strides, device="meta")
+    return bool(torch_internals.suggest_memory_format(tensor) != torch.contiguous_format)

@@ -44,8 +44,8 @@ _TEXT_FORMATS = (
     (benchdnn_log.RESULT, benchdnn.read_benchdnn, "benchdnn's results"),
     (onednn_verbose.CONVOLUTION, onednn_verbose.read_onednn_verbose, "oneDNN's verbose lines"),
     (convolution_params.SIGN, convolution_params.read_convolution_params, "ConvolutionParams"),
-    (stablehlo.SIGN, stablehlo.read_stablehlo, None),
-    (hlo.SIGN, hlo.read_hlo, None),
+    (stablehlo.SIGN, stablehlo.read_stablehlo, "StableHLO"),
+    (hlo.SIGN, hlo.read_hlo, "HLO"),
     (benchdnn_log.COMMAND, benchdnn.read_benchdnn, None),
     (benchdnn_log.BATCH_LINE, benchdnn.read_benchdnn, None),
     (onednn_verbose.SIGN, onednn_verbose.read_onednn_verbose, None),
@@ -173,7 +173,8 @@ def _read_log(text: str, source: str, request: Request) -> list[ConvLayer]:
         if sign.search(text):
             read(text, collector := LayerCollector(source, request))
             layers = collector.layers()
-            for other, _, name in _TEXT_FORMATS[rank + 1 :]:
+            # A trace holds nothing else, and searching it takes longer than reading it.
+            for other, _, name in () if sign is profiler_trace.SIGN else _TEXT_FORMATS[rank + 1 :]:
                 if name and other.search(text):
                     request.remark(f"{source}: a file is read as one format; passed over: {name}")
             return layers
