@@ -1,4 +1,7 @@
-"""Where a step's device time goes: each kernel, under the operator that launched it."""
+"""Where a step's device time goes: each kernel, under the operator that launched it.
+
+It shares no code with convtune.compare, which is checked against it, and which --before may lack.
+"""
 
 import math
 from collections import Counter
@@ -27,6 +30,8 @@ def kernel_times(step: Callable[[], object], on_gpu: bool) -> list[dict[str, obj
         unclaimed[event.name] += event.time_range.elapsed_us()
         calls[*_NO_OWNER, event.name] += 1
     for event in (each for each in events if each.device_type == DeviceType.CPU):
+        if event.name == "Command Buffer Full":  # It repeats another operator's kernels.
+            continue
         kernels = [(kernel.name, kernel.duration) for kernel in event.kernels]
         for name, microseconds in kernels if on_gpu else [(event.name, event.self_cpu_time_total)]:
             if name not in labels:

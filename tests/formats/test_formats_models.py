@@ -297,6 +297,20 @@ def test_an_export_has_its_examples_sizes_unless_told_otherwise(exported):
     assert_is_net(read(exported, batch=5, image_size=(13,))[0], 5, 13)
 
 
+@pytest.mark.parametrize("way", ["sliced input", "1x1 filter", "neither"])
+def test_an_export_has_the_layout_that_pytorch_would_run(way):
+    layer, x = torch.nn.Conv2d(4, 4, 1), torch.zeros(2, 4, 6, 6)
+    if way == "sliced input":
+        x = x.contiguous(memory_format=torch.channels_last)[..., 1:]
+    elif way == "1x1 filter":
+        layer.to(memory_format=torch.channels_last)
+    torch.export.save(torch.export.export(layer, (x,)), file := io.BytesIO())
+
+    (found,), _ = read(file.getvalue())
+
+    assert (found.layout == "channels_last") == (not layer(x).is_contiguous()) == (way != "neither")
+
+
 def with_members(data, change):
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(new := io.BytesIO(), "w") as out:
         for name in old.namelist():

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from convtune.core import arguments
+from convtune.core import arguments, torch_internals
 from convtune.core.arguments import Padding, Pairs, PerAxis
 from convtune.core.errors import InvalidProblem, Unsupported
 from convtune.core.fusion import PLAIN, Epilogue, Fusion, Prologue, Reductions
-from convtune.core.layouts import LAYOUTS, MAX_ALIGNMENT, is_dense
+from convtune.core.layouts import LAYOUTS, MAX_ALIGNMENT
 from convtune.core.problem import DIRECTIONS, THIN_CHANNELS, Problem, Shape
 
 _MOST_ELEMENTS = 1 << 59  # PyTorch counts bytes in 63 bits.
@@ -370,7 +370,6 @@ def aten_layer(name: str, input: Sequence[int], weight: Sequence[int], **fields:
 
 
 def is_channels_last(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    """False for a tensor that fits both layouts."""
-    return is_dense(shape, strides, "channels_last") and not is_dense(
-        shape, strides, "channels_first"
-    )
+    """By PyTorch's own rule, in which slices and the strides of a 1x1 filter count too."""
+    tensor = torch.empty_strided(shape, strides, device="meta")
+    return bool(torch_internals.suggest_memory_format(tensor) != torch.contiguous_format)

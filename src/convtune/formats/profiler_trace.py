@@ -11,13 +11,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import torch
-
-from convtune.core import torch_internals
 from convtune.core.errors import InvalidProblem, InvalidWorkload, Unsupported, summary
 from convtune.core.layouts import fits_both_layouts
 from convtune.formats.collector import LayerCollector, held_dtype
-from convtune.formats.layer import WINDOW, ConvLayer, aten_layer
+from convtune.formats.layer import WINDOW, ConvLayer, aten_layer, is_channels_last
 from convtune.formats.table import error_at
 
 SIGN = re.compile(r'\A\s*+(?:```\w*+\s*+)?[\[{](?s:.*?)(?:"traceEvents"\s*:|"ph"\s*:\s*"X")')
@@ -201,13 +198,7 @@ def _layout(shapes: Mapping[str, Any], strides: Mapping[str, Any]) -> str | None
     if "grad_output" in shapes and all(fits_both_layouts(shapes[key]) for key in operands):
         operands = ["grad_output"]  # Both gradients fit either layout, so convtune copies nothing.
     is_last = len(shapes["weight"]) > 3 and any(
-        len(shapes[key]) == len(strides[key]) > 3 and _is_channels_last(shapes[key], strides[key])
+        len(shapes[key]) == len(strides[key]) > 3 and is_channels_last(shapes[key], strides[key])
         for key in operands
     )
     return "channels_last" if is_last else "channels_first"
-
-
-def _is_channels_last(shape: list[int], strides: list[int]) -> bool:
-    """By PyTorch's own rule, in which the strides of a 1x1 or depthwise filter count too."""
-    tensor = torch.empty_strided(shape, strides, device="meta")
-    return bool(torch_internals.suggest_memory_format(tensor) != torch.contiguous_format)

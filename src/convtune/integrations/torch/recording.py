@@ -12,10 +12,10 @@ import torch
 from convtune.core import torch_internals
 from convtune.core.arguments import dtype_name
 from convtune.core.errors import InvalidProblem, Unsupported
-from convtune.core.layouts import fits_both_layouts
+from convtune.core.layouts import fits_both_layouts, is_dense
 from convtune.core.problem import Problem
 from convtune.formats.collector import LayerCollector, held_dtype
-from convtune.formats.layer import WINDOW, ConvLayer, aten_layer, is_channels_last
+from convtune.formats.layer import WINDOW, ConvLayer, aten_layer
 from convtune.formats.request import Request
 from convtune.integrations.torch import compiling, hooks
 from convtune.integrations.torch.aten import AtenCall, Tensors, is_served, override
@@ -122,7 +122,7 @@ def _geometry_of(problem: Problem) -> _Geometry:
 def _ran_channels_last(tensors: Sequence[torch.Tensor]) -> bool:
     """The first tensor whose shape tells the layouts apart decides."""
     telling = (t for t in tensors if t.layout == torch.strided and not fits_both_layouts(t.shape))
-    return any(is_channels_last(t.shape, t.stride()) for t in itertools.islice(telling, 1))
+    return any(is_dense(t.shape, t.stride(), "channels_last") for t in itertools.islice(telling, 1))
 
 
 def _layer(name: str, call: _Call | Problem, count: int) -> ConvLayer:
