@@ -5,7 +5,7 @@ import hashlib
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +21,7 @@ from convtune.launch import driver, nvrtc, tensor_maps
 from convtune.launch.program import Call, Pointer
 
 _functions: dict[tuple[str, torch.device], int] = {}
+_folders: defaultdict[str, list[Path]] = defaultdict(list)  # Where each loaded kernel is kept.
 _locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -64,6 +65,10 @@ def calls(launch: Launch, device: torch.device, folder: Path | None) -> list[Cal
             _functions[name, device] = driver.load_function(
                 image, launch.entry, device.index, hardware.shared_memory
             )
+            _folders[name] += [folder] if folder else []
+        elif shortage is None and folder and folder not in _folders[name]:
+            binary(source, hardware.capability, folder, _folders[name])  # For a second store.
+            _folders[name].append(folder)
     maps = [Pointer([0] * tensor_maps.WORDS, is_aligned=True) for _ in launch.maps]
     encoding = [each.encode_call(into) for each, into in zip(launch.maps, maps, strict=True)]
     grid = (launch.blocks, launch.threads, launch.shared_bytes)
@@ -72,18 +77,17 @@ def calls(launch: Launch, device: torch.device, folder: Path | None) -> list[Cal
     return [*encoding, driver.launch_call(_functions[name, device], *grid, parameters, early)]
 
 
-def binary(source: str, capability: tuple[int, int], folder: Path | None) -> bytes:
-    """A file starts with the hash of the rest: the driver would crash on a damaged binary."""
+def binary(
+    source: str, capability: tuple[int, int], folder: Path | None, others: Sequence[Path] = ()
+) -> bytes:
+    """If the folder lacks it, it gets a copy from one of the `others`, or else a new one."""
     if folder is None:
         return nvrtc.compile_cubin(source, capability)
     path = folder / f"{_name(source, capability)}.bin"
-    try:
-        kept = path.read_bytes()
-    except OSError:
-        kept = b""
-    if kept[:32] == hashlib.sha256(kept[32:]).digest():
-        return kept[32:]
-    image = nvrtc.compile_cubin(source, capability)
+    if kept := _read(path):
+        return kept
+    copies = filter(None, (_read(other / path.name) for other in others))
+    image = next(copies, None) or nvrtc.compile_cubin(source, capability)
     try:
         with replacing(path) as draft:
             draft.write_bytes(hashlib.sha256(image).digest() + image)
@@ -91,6 +95,15 @@ def binary(source: str, capability: tuple[int, int], folder: Path | None) -> byt
         message = f"kernels will be compiled in each process: cannot write to {folder}"
         notices.warn_once(f"write {folder}", f"{message} ({summary(error)})")
     return image
+
+
+def _read(path: Path) -> bytes | None:
+    """A file starts with the hash of the rest: the driver would crash on a damaged binary."""
+    try:
+        kept = path.read_bytes()
+    except OSError:
+        return None
+    return kept[32:] if kept[:32] == hashlib.sha256(kept[32:]).digest() else None
 
 
 def _name(source: str, capability: tuple[int, int]) -> str:
