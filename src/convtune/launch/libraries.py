@@ -10,6 +10,7 @@ import os
 import platform
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import uuid
@@ -71,10 +72,18 @@ def find(spec: BuildSpec, settings: Settings) -> Path | None:
     if os.access(shared, os.R_OK):
         return shared
     try:
+        if not _is_whole(own.read_bytes()):  # The loader would end the process with SIGBUS.
+            return None
         ctypes.CDLL(str(own))  # It may come from a machine with other system libraries.
-    except OSError:
+    except (OSError, struct.error):
         return None
     return own
+
+
+def _is_whole(library: bytes) -> bool:
+    """A linker puts the table of sections last, and the ELF header says where that ends."""
+    start, entry_bytes, count = struct.unpack_from("=Q10xHH", library, 40)
+    return bool(len(library) >= start + entry_bytes * count)
 
 
 def copy_to_store(path: Path, settings: Settings) -> None:
