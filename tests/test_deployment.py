@@ -182,7 +182,7 @@ def test_an_exported_graph_and_its_package_run_the_tuned_plans(places):
     assert graph.commands == []
 
 
-def test_on_a_gpu_the_winners_kernel_comes_from_the_store(monkeypatch, store):
+def test_on_a_gpu_every_store_gets_the_winners_kernel_and_serves_it(monkeypatch, store, tmp_path):
     shapes = {"input": (2, 32, 14, 14), "weight": (32, 1, 3, 3), "groups": 32}
     problem = Problem(**shapes, dtype="float16", layout="channels_last", device="cuda:0")
     images = []
@@ -196,13 +196,15 @@ def test_on_a_gpu_the_winners_kernel_comes_from_the_store(monkeypatch, store):
 
     with stand_in_gpu.installed(monkeypatch):
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-        maker = in_a_new_process()
+        maker = in_a_new_process(cache_dir=tmp_path / "first")
         config = registry.named("depthwise").configs(problem, maker.limits)[0]
         winner = Trial("depthwise", config, seconds=1e-5)
         decision = Decision(problem, winner, winner, (winner,), "normal", 0.1)
         assert maker.build(maker.cache.put(decision, maker.limits).decision, winner)
-        built, before = images.copy(), snapshot(store)
         monkeypatch.setattr(nvrtc, "compile_cubin", None)
+        maker = tuner(problem.device, launcher="python")  # The kernel is loaded already.
+        assert maker.build(maker.cache.put(decision, maker.limits).decision, winner)
+        built, before = images.copy(), snapshot(store)
 
         plan = in_a_new_process(mode="strict").serve(problem).plan
     autotuner.forget()
@@ -216,9 +218,12 @@ def test_a_stored_launcher_that_does_not_load_here_is_passed_over(tmp_path, monk
     name = libraries.find_or_build(spec, settings).name
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "empty"))
     assert (store / name).is_file()
-    (store / name).write_bytes(b"for another system")
+    whole = (store / name).read_bytes()
+    for_another_processor = whole[:18] + b"\xff\xff" + whole[20:]
 
-    assert libraries.find(spec, settings) is None
+    for damaged in (b"", whole[: len(whole) // 3], for_another_processor):
+        (store / name).write_bytes(damaged)
+        assert libraries.find(spec, settings) is None
 
 
 @pytest.mark.parametrize(
@@ -344,6 +349,20 @@ def test_a_saved_model_needs_no_store(shipment, monkeypatch):
     assert shipment.run(torch.compile(loaded, backend="eager", fullgraph=True)).caveat == "upgraded"
 
 
+def test_a_saved_model_holds_no_decision_of_another_model(monkeypatch):
+    monkeypatch.setenv("CONVTUNE_EFFORT", "quick")
+    monkeypatch.setenv("CONVTUNE_TUNING_SHARE", "1")
+    convtune.conv(signal(length=99), torch.randn(5, 3, 3))
+    layers = nn.Conv1d(3, 5, 3, stride=2), nn.ReLU(), nn.ConvTranspose1d(5, 2, 2, 2)
+    fast = convtune.optimize(nn.Sequential(*layers).eval(), signal(), layout="channels_first")
+    fast(signal(length=17))
+    torch.compile(fast, backend="eager", fullgraph=True)(signal(length=21))
+
+    decisions = torch.load(io.BytesIO(saved(fast)), weights_only=False)._variants.decisions
+    lengths = [old.problem.shapes[0][2] for same in decisions.loaded.values() for _, old in same]
+    assert sorted(lengths) == [5, 8, 10, 12, 17, 21]
+
+
 def test_pins_denials_and_the_stores_own_decision_outrank_a_saved_model(shipment, monkeypatch):
     loaded = shipment.load()
     problem = shipment.run(loaded).problem
@@ -400,12 +419,12 @@ def test_mode_tune_stores_a_saved_winner_or_searches(shipment, monkeypatch, wher
 
 def test_an_edited_file_runs_no_unchecked_plan(shipment, monkeypatch):
     def load_with(edit):
-        text = shipment.load()._variants.decisions.to_text()
+        text = shipment.load()._variants.decisions.to_text(())
         for decision in (export := json.loads(text))["decisions"]:
             if decision["problem"]["weight"] == [2, 5, 1]:
                 edit(decision["trials"][decision["best"]])
         with monkeypatch.context() as patch:
-            patch.setattr(carried.CarriedDecisions, "to_text", lambda _: json.dumps(export))
+            patch.setattr(carried.CarriedDecisions, "to_text", lambda *_: json.dumps(export))
             return shipment.load(saved(shipment.fast))
 
     with pytest.warns(convtune.ConvtuneWarning, match="ignoring the decisions in a saved model"):

@@ -4,6 +4,7 @@ They come back as seeds: one is used only where the store has none, and only aft
 """
 
 import weakref
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from convtune.store import exchange
 from convtune.store.key import Key
 
 Entry = tuple[Key, Decision]
+OperandShapes = tuple[Shape | None, Shape]  # Of a and b. None if data decides it.
 
 # By store and key. Rough ones are kept apart, so that a stream of new sizes drops no tuned one.
 _tuned, _rough = (LRUCache[tuple[Path, Path], Entry](1 << 13) for _ in range(2))
@@ -22,13 +24,9 @@ _loaded: "weakref.WeakValueDictionary[int, CarriedDecisions]" = weakref.WeakValu
 
 
 class CarriedDecisions:
-    """Of one model. Operators do not know their model, so its layers go by their filters' shapes.
-
-    It may thus also take along the decision of another model's layer, which does no harm.
-    """
+    """Of one model. Operators do not know their model, so its layers go by their shapes."""
 
     def __init__(self, saved: str | None = None) -> None:
-        self.filters: set[Shape] = set()
         self.stores: set[Path] = set()  # Those that it has run with.
         self.loaded: dict[str, list[Entry]] = {}  # By the hash of their problem and limits.
         if saved is None:
@@ -42,11 +40,12 @@ class CarriedDecisions:
             self.loaded.setdefault(key.path.stem, []).append((key, decision))
         _loaded[id(self)] = self
 
-    def to_text(self) -> str:
+    def to_text(self, own: Container[OperandShapes]) -> str:
         """Those that it was loaded with too, which may be for other sizes or other machines."""
         entries = {key.path: (key, old) for same in self.loaded.values() for key, old in same}
         for (store, path), (key, decision) in (*_rough.items(), *_tuned.items()):
-            if store in self.stores and decision.problem.weight in self.filters:
+            a, b, _ = decision.problem.shapes
+            if store in self.stores and ((a, b) in own or (None, b) in own):
                 entries[path] = key, decision
         return exchange.text_of(exchange.Contents(decisions=[*entries.values()]))
 

@@ -2,17 +2,15 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
 
 from convtune.core import torch_internals
 from convtune.core.errors import CannotOptimize, ConvtuneWarning
 from convtune.core.layouts import Layout
-from convtune.core.problem import Shape
 from convtune.core.torch_internals import tree_flatten
 from convtune.integrations.torch.freezing.capture import Captured, capture
 from convtune.integrations.torch.freezing.constants import Pool, fold_constants
@@ -29,6 +27,7 @@ from convtune.integrations.torch.freezing.original import (
     run_stateless,
     trial_run,
 )
+from convtune.integrations.torch.freezing.shapes import LayerShapes
 from convtune.integrations.torch.freezing.symbolic import Exportable, Freedom, symbolic_tracing
 from convtune.integrations.torch.graph import nodes, simplify
 from convtune.integrations.torch.graph.nodes import aten
@@ -51,7 +50,7 @@ class Frozen:
     overwritten: tuple[int, ...]
     domain: Domain
     freedom: Freedom
-    filters: frozenset[Shape]  # Of the calls of convtune's operators.
+    shapes: LayerShapes
 
 
 def freeze(
@@ -98,18 +97,8 @@ def freeze(
         if not any(map(nodes.is_random, captured.graph.nodes)):
             _compare(got, wanted)
     domain = Domain.of(captured.graph, captured.inputs)
-    filters = frozenset(_filters(graph, captured.branches))
-    return Frozen(function, code, layout, results, captured.overwritten, domain, freedom, filters)
-
-
-def _filters(graph: Graph, branches: dict[str, GraphModule]) -> Iterator[Shape]:
-    inner = (m for each in branches.values() for m in each.modules() if isinstance(m, GraphModule))
-    for node in (node for each in (graph, *(m.graph for m in inner)) for node in each.nodes):
-        called = nodes.operator_of(node)
-        if "layer" in node.meta or (called and called.namespace == "convtune"):
-            for weight in map(nodes.traced, node.args[1:2]):
-                if weight is not None:
-                    yield tuple(map(nodes.example, weight.shape))
+    shapes = LayerShapes.of(graph, captured)
+    return Frozen(function, code, layout, results, captured.overwritten, domain, freedom, shapes)
 
 
 def _freest(

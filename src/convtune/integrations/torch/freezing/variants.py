@@ -15,6 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from convtune.core import notices, torch_internals
 from convtune.core.errors import CannotOptimize, summary
 from convtune.core.layouts import Layout
+from convtune.core.lru import LRUCache
 from convtune.core.torch_internals import tree_leaves
 from convtune.integrations.torch.dispatch import settings_in_force, untraced
 from convtune.integrations.torch.freezing.constants import Pool
@@ -23,6 +24,7 @@ from convtune.integrations.torch.freezing.flat import Call
 from convtune.integrations.torch.freezing.freeze import Frozen, freeze
 from convtune.integrations.torch.freezing.guards import Guards, Trace
 from convtune.integrations.torch.freezing.layout import UNTIMED_LAYOUT
+from convtune.integrations.torch.freezing.shapes import LayerShapes, sizes_of
 from convtune.integrations.torch.freezing.symbolic import Freedom
 from convtune.integrations.torch.freezing.weights import tracked_afterwards
 from convtune.runtime import state
@@ -73,6 +75,8 @@ class Variants:
     def _register(self) -> None:
         self.name = uuid.uuid4().hex
         by_name[self.name] = self
+        # Larger than the table of signatures, so that a size that recurs is noted again in time.
+        self._met = LRUCache[tuple[LayerShapes, tuple[int, ...]], bool](2 * _MOST_SIGNATURES)
 
     def _start_afresh(self) -> None:
         self.frozen: dict[Key, Frozen] = {}
@@ -94,8 +98,13 @@ class Variants:
         """The first function that holds for these inputs, if the model's state is unchanged."""
         for example, frozen in self.exports:
             if example[0] == key[0] and (example == key or frozen.domain.holds_for(leaves)):
+                self._note_sizes(frozen, leaves)
                 return frozen
         return None
+
+    def _note_sizes(self, frozen: Frozen, leaves: Sequence[Any]) -> None:
+        if not self._met.get(met := (frozen.shapes, sizes_of(leaves))):
+            self._met.put(met, True)
 
     @untraced
     def add(self, key: Key, call: Call) -> Frozen:
@@ -135,7 +144,7 @@ class Variants:
         self._freedoms[key[0]] = "floats" if is_untried else frozen.freedom
         self.guards = Guards(self.model, self._trace)
         self.exports.append((key, frozen))
-        self.decisions.filters |= frozen.filters
+        self._note_sizes(frozen, tree_leaves(call))
         if self.layout is None:
             self.layout, self.is_layout_timed = frozen.layout, not is_untimed
         return frozen
@@ -150,9 +159,10 @@ class Variants:
             notices.warn_once(f"exported again {type(self.model).__name__}", message)
 
     def __getstate__(self) -> dict[str, Any]:
-        unsaved = ("name", "frozen", "exports", "guards", "_freedoms", "_trace", "_pool")
+        unsaved = ("name", "frozen", "exports", "guards", "_freedoms", "_trace", "_pool", "_met")
         saved = {name: value for name, value in vars(self).items() if name not in unsaved}
-        return saved | {"decisions": self.decisions.to_text()}
+        own = {each for (shapes, sizes), _ in self._met.items() for each in shapes.at(sizes)}
+        return saved | {"decisions": self.decisions.to_text(own)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, decisions=CarriedDecisions(state.get("decisions")))
