@@ -22,6 +22,7 @@ from convtune.cli import main
 from convtune.core.decision import Decision, Trial
 from convtune.core.settings import Settings
 from convtune.integrations.torch.freezing import layout as layout_choice
+from convtune.integrations.torch.freezing import variants
 from convtune.launch import driver, libraries, native, nvrtc
 from convtune.runtime import autotuner, carried, state
 from convtune.runtime import search as runtime_search
@@ -361,6 +362,40 @@ def test_a_saved_model_holds_no_decision_of_another_model(monkeypatch):
     decisions = torch.load(io.BytesIO(saved(fast)), weights_only=False)._variants.decisions
     lengths = [old.problem.shapes[0][2] for same in decisions.loaded.values() for _, old in same]
     assert sorted(lengths) == [5, 8, 10, 12, 17, 21]
+
+
+class Decoder(nn.Module):
+    """Given a size, only an export without symbols can tell that it upsamples by two."""
+
+    def __init__(self, is_by_size):
+        super().__init__()
+        self.conv, self.is_by_size = nn.Conv1d(3, 2, 3), is_by_size
+
+    def forward(self, x):
+        amount = {"size": x.shape[2]} if self.is_by_size else {"scale_factor": 2}
+        return self.conv(nn.functional.interpolate(x[..., ::2], **amount))
+
+
+def serve_in_another_order(model, inputs, monkeypatch, store):
+    monkeypatch.setenv("CONVTUNE_EFFORT", "quick")
+    monkeypatch.setenv("CONVTUNE_TUNING_SHARE", "1")
+    fast = convtune.optimize(model.eval(), inputs[0], layout="channels_first")
+    wanted = [fast(x) for x in inputs]
+    assert "backward_input" in fast.code  # The upsampling is fused.
+    monkeypatch.setenv("CONVTUNE_MODE", "strict")
+    again = convtune.optimize(model, inputs[0], layout="channels_first")
+    loaded = torch.load(io.BytesIO(saved(fast)), weights_only=False)
+
+    for served, folder in ((again, store), (loaded, store / "empty")):
+        monkeypatch.setenv("CONVTUNE_CACHE_DIR", str(folder))
+        torch.testing.assert_close([served(x) for x in inputs[::-1]], wanted[::-1], rtol=0, atol=0)
+
+
+def test_a_large_model_serves_its_sizes_in_any_order(monkeypatch, store):
+    monkeypatch.setattr(variants, "_MOST_MODULES_AT_ONCE", 1)
+    inputs = [signal(length=256), signal(length=260)]
+
+    serve_in_another_order(Decoder(is_by_size=True), inputs, monkeypatch, store)
 
 
 def test_pins_denials_and_the_stores_own_decision_outrank_a_saved_model(shipment, monkeypatch):

@@ -69,6 +69,9 @@ class Variants:
         self.layout = layout
         self.autocast = current_autocast()
         self.decisions = CarriedDecisions()
+        # Of a large model, for each kind of call. A graph without symbols may be fused otherwise,
+        # so a loaded model must make one for the same inputs, or its decisions would not fit.
+        self._static_inputs: dict[str, tuple[Signature, ...]] = {}
         self._register()
         self._start_afresh()
 
@@ -96,8 +99,10 @@ class Variants:
 
     def fitting(self, key: Key, leaves: Sequence[Any]) -> Frozen | None:
         """The first function that holds for these inputs, if the model's state is unchanged."""
+        is_static = bool(self._static_inputs) and self._static_inputs.get(repr(key[0])) == key[1]
         for example, frozen in self.exports:
-            if example[0] == key[0] and (example == key or frozen.domain.holds_for(leaves)):
+            is_alike = example[0] == key[0] and not is_static
+            if example == key or (is_alike and frozen.domain.holds_for(leaves)):
                 self._note_sizes(frozen, leaves)
                 return frozen
         return None
@@ -136,12 +141,15 @@ class Variants:
         is_untimed = self.must_ignore_layout() if self.layout else _must_repeat()
         layout = UNTIMED_LAYOUT if is_untimed else self.layout
         is_large = sum(1 for _ in self.model.modules()) > _MOST_MODULES_AT_ONCE
+        is_static = is_large and self._static_inputs.get(repr(key[0]), key[1]) == key[1]
         # What has failed for such a call would fail again, and take as long.
-        most = self._freedoms.get(key[0], "nothing" if is_large else "floats")
+        most: Freedom = "nothing" if is_static else self._freedoms.get(key[0], "floats")
         with tracked_afterwards(self.model):
             frozen = freeze(self.model, call, layout, self._pool, self._trace, most)
-        is_untried = is_large and key[0] not in self._freedoms
-        self._freedoms[key[0]] = "floats" if is_untried else frozen.freedom
+        if is_static:
+            self._static_inputs[repr(key[0])] = key[1]
+        else:
+            self._freedoms[key[0]] = frozen.freedom
         self.guards = Guards(self.model, self._trace)
         self.exports.append((key, frozen))
         self._note_sizes(frozen, tree_leaves(call))
@@ -165,6 +173,7 @@ class Variants:
         return saved | {"decisions": self.decisions.to_text(own)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._static_inputs = {}  # Earlier files have none.
         vars(self).update(state, decisions=CarriedDecisions(state.get("decisions")))
         self._register()
         self._start_afresh()
