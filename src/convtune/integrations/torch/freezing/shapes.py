@@ -16,7 +16,7 @@ from convtune.runtime.carried import OperandShapes
 @dataclass(frozen=True, eq=False)
 class LayerShapes:
     inputs: tuple[Any, ...]  # The inputs' sizes, as expressions.
-    operands: frozenset[OperandShapes]  # For the example, and as expressions.
+    operands: frozenset[tuple[Any, Any]]  # For the example, and as expressions.
 
     @classmethod
     def of(cls, lowered: Graph, captured: Captured) -> Self:
