@@ -15,6 +15,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from convtune.core import notices, torch_internals
 from convtune.core.errors import CannotOptimize, summary
 from convtune.core.layouts import Layout
+from convtune.core.lru import LRUCache
 from convtune.core.torch_internals import tree_leaves
 from convtune.integrations.torch.dispatch import settings_in_force, untraced
 from convtune.integrations.torch.freezing.constants import Pool
@@ -23,6 +24,7 @@ from convtune.integrations.torch.freezing.flat import Call
 from convtune.integrations.torch.freezing.freeze import Frozen, freeze
 from convtune.integrations.torch.freezing.guards import Guards, Trace
 from convtune.integrations.torch.freezing.layout import UNTIMED_LAYOUT
+from convtune.integrations.torch.freezing.shapes import LayerShapes, sizes_of
 from convtune.integrations.torch.freezing.symbolic import Freedom
 from convtune.integrations.torch.freezing.weights import tracked_afterwards
 from convtune.runtime import state
@@ -67,12 +69,17 @@ class Variants:
         self.layout = layout
         self.autocast = current_autocast()
         self.decisions = CarriedDecisions()
+        # Of a large model, for each kind of call. A graph without symbols may be fused otherwise,
+        # so a loaded model must make one for the same inputs, or its decisions would not fit.
+        self._static_inputs: dict[str, tuple[Signature, ...]] = {}
         self._register()
         self._start_afresh()
 
     def _register(self) -> None:
         self.name = uuid.uuid4().hex
         by_name[self.name] = self
+        # Larger than the table of signatures, so that a size that recurs is noted again in time.
+        self._met = LRUCache[tuple[LayerShapes, tuple[int, ...]], bool](2 * _MOST_SIGNATURES)
 
     def _start_afresh(self) -> None:
         self.frozen: dict[Key, Frozen] = {}
@@ -92,10 +99,17 @@ class Variants:
 
     def fitting(self, key: Key, leaves: Sequence[Any]) -> Frozen | None:
         """The first function that holds for these inputs, if the model's state is unchanged."""
+        is_static = bool(self._static_inputs) and self._static_inputs.get(repr(key[0])) == key[1]
         for example, frozen in self.exports:
-            if example[0] == key[0] and (example == key or frozen.domain.holds_for(leaves)):
+            is_alike = example[0] == key[0] and not is_static
+            if example == key or (is_alike and frozen.domain.holds_for(leaves)):
+                self._note_sizes(frozen, leaves)
                 return frozen
         return None
+
+    def _note_sizes(self, frozen: Frozen, leaves: Sequence[Any]) -> None:
+        if not self._met.get(met := (frozen.shapes, sizes_of(leaves))):
+            self._met.put(met, True)
 
     @untraced
     def add(self, key: Key, call: Call) -> Frozen:
@@ -127,15 +141,18 @@ class Variants:
         is_untimed = self.must_ignore_layout() if self.layout else _must_repeat()
         layout = UNTIMED_LAYOUT if is_untimed else self.layout
         is_large = sum(1 for _ in self.model.modules()) > _MOST_MODULES_AT_ONCE
+        is_static = is_large and self._static_inputs.get(repr(key[0]), key[1]) == key[1]
         # What has failed for such a call would fail again, and take as long.
-        most = self._freedoms.get(key[0], "nothing" if is_large else "floats")
+        most: Freedom = "nothing" if is_static else self._freedoms.get(key[0], "floats")
         with tracked_afterwards(self.model):
             frozen = freeze(self.model, call, layout, self._pool, self._trace, most)
-        is_untried = is_large and key[0] not in self._freedoms
-        self._freedoms[key[0]] = "floats" if is_untried else frozen.freedom
+        if is_static:
+            self._static_inputs[repr(key[0])] = key[1]
+        else:
+            self._freedoms[key[0]] = frozen.freedom
         self.guards = Guards(self.model, self._trace)
         self.exports.append((key, frozen))
-        self.decisions.filters |= frozen.filters
+        self._note_sizes(frozen, tree_leaves(call))
         if self.layout is None:
             self.layout, self.is_layout_timed = frozen.layout, not is_untimed
         return frozen
@@ -150,11 +167,13 @@ class Variants:
             notices.warn_once(f"exported again {type(self.model).__name__}", message)
 
     def __getstate__(self) -> dict[str, Any]:
-        unsaved = ("name", "frozen", "exports", "guards", "_freedoms", "_trace", "_pool")
+        unsaved = ("name", "frozen", "exports", "guards", "_freedoms", "_trace", "_pool", "_met")
         saved = {name: value for name, value in vars(self).items() if name not in unsaved}
-        return saved | {"decisions": self.decisions.to_text()}
+        own = {each for (shapes, sizes), _ in self._met.items() for each in shapes.at(sizes)}
+        return saved | {"decisions": self.decisions.to_text(own)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._static_inputs = {}  # Earlier files have none.
         vars(self).update(state, decisions=CarriedDecisions(state.get("decisions")))
         self._register()
         self._start_afresh()
