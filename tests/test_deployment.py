@@ -391,6 +391,13 @@ def serve_in_another_order(model, inputs, monkeypatch, store):
         torch.testing.assert_close([served(x) for x in inputs[::-1]], wanted[::-1], rtol=0, atol=0)
 
 
+def test_the_example_decides_whether_upsampling_is_fused(monkeypatch, store):
+    # A batch of 1 takes a second export. Of the images that it serves, one is too small to gain.
+    inputs = [signal(length=256), signal(length=600)[:1], signal(length=20)[:1]]
+
+    serve_in_another_order(Decoder(is_by_size=False), inputs, monkeypatch, store)
+
+
 def test_a_large_model_serves_its_sizes_in_any_order(monkeypatch, store):
     monkeypatch.setattr(variants, "_MOST_MODULES_AT_ONCE", 1)
     inputs = [signal(length=256), signal(length=260)]

@@ -32,6 +32,7 @@ from convtune.integrations.torch.freezing.symbolic import Exportable, Freedom, s
 from convtune.integrations.torch.graph import nodes, simplify
 from convtune.integrations.torch.graph.nodes import aten
 from convtune.integrations.torch.graph.rewrite import rewrite
+from convtune.integrations.torch.graph.upsampling import SizeChoices
 from convtune.runtime import autotuner
 
 _MOST_DIFFERENCE = 0.2  # Of an output's norm. Rounding in a deep 16-bit model stays well below.
@@ -60,6 +61,7 @@ def freeze(
     pool: Pool,
     trace: Trace,
     most: Freedom,
+    choices: SizeChoices,
 ) -> Frozen:
     """Follows the autocast in force. With no layout, takes the faster one."""
     leaves, structure = tree_flatten(call)
@@ -85,7 +87,7 @@ def freeze(
                 _check_symbolic(captured, leaves, wanted)
             simplify.normalise(captured.graph)
             fold_constants(captured.graph)
-            rewrite(captured.graph, wanted)
+            rewrite(captured.graph, wanted, choices=choices)
         return captured
 
     freedom, captured = _freest(rewritten, most, leaves)

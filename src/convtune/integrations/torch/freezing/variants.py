@@ -27,6 +27,7 @@ from convtune.integrations.torch.freezing.layout import UNTIMED_LAYOUT
 from convtune.integrations.torch.freezing.shapes import LayerShapes, sizes_of
 from convtune.integrations.torch.freezing.symbolic import Freedom
 from convtune.integrations.torch.freezing.weights import tracked_afterwards
+from convtune.integrations.torch.graph.upsampling import SizeChoices
 from convtune.runtime import state
 from convtune.runtime.carried import CarriedDecisions
 
@@ -69,6 +70,8 @@ class Variants:
         self.layout = layout
         self.autocast = current_autocast()
         self.decisions = CarriedDecisions()
+        # The example's, like the layout. Or the layers would depend on the order of later calls.
+        self._choices: SizeChoices = {}
         # Of a large model, for each kind of call. A graph without symbols may be fused otherwise,
         # so a loaded model must make one for the same inputs, or its decisions would not fit.
         self._static_inputs: dict[str, tuple[Signature, ...]] = {}
@@ -145,7 +148,7 @@ class Variants:
         # What has failed for such a call would fail again, and take as long.
         most: Freedom = "nothing" if is_static else self._freedoms.get(key[0], "floats")
         with tracked_afterwards(self.model):
-            frozen = freeze(self.model, call, layout, self._pool, self._trace, most)
+            frozen = freeze(self.model, call, layout, self._pool, self._trace, most, self._choices)
         if is_static:
             self._static_inputs[repr(key[0])] = key[1]
         else:
@@ -173,7 +176,7 @@ class Variants:
         return saved | {"decisions": self.decisions.to_text(own)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._static_inputs = {}  # Earlier files have none.
+        self._static_inputs, self._choices = {}, {}  # Earlier files have neither.
         vars(self).update(state, decisions=CarriedDecisions(state.get("decisions")))
         self._register()
         self._start_afresh()

@@ -11,11 +11,16 @@ from convtune.integrations.torch.graph.edges import absorb_edges
 from convtune.integrations.torch.graph.fusion import fuse
 from convtune.integrations.torch.graph.layer import recognise
 from convtune.integrations.torch.graph.norms import share_statistics
-from convtune.integrations.torch.graph.upsampling import fold_upsampling
+from convtune.integrations.torch.graph.upsampling import SizeChoices, fold_upsampling
 from convtune.integrations.torch.graph.widening import widen_channels
 
 
-def rewrite(graph: Graph, outputs: Sequence[Any] = (), for_inductor: bool = False) -> None:
+def rewrite(
+    graph: Graph,
+    outputs: Sequence[Any] = (),
+    for_inductor: bool = False,
+    choices: SizeChoices | None = None,
+) -> None:
     """`outputs` are the model's real results, if it has run."""
     simplify.pin_strides(graph, outputs)
     simplify.drop_copies(graph)
@@ -24,7 +29,7 @@ def rewrite(graph: Graph, outputs: Sequence[Any] = (), for_inductor: bool = Fals
     shuffles.activate_before_shuffles(graph)
     recognise(graph)
     absorb_edges(graph)
-    fold_upsampling(graph)
+    fold_upsampling(graph, {} if choices is None else choices)
     fuse(graph, is_decomposed=for_inductor)
     simplify.drop_copies(graph)
     split_at_concatenations(graph)

@@ -31,21 +31,27 @@ _ARITHMETIC = {
 }
 _PLACE = sympy.Dummy()
 
+# Whether an image has enough pixels, by its layer's place in the graph and its filter's shape.
+SizeChoices = dict[tuple[int, ...], bool]
 
-def fold_upsampling(graph: Graph) -> None:
-    for node, layer in layers_of(graph).items():
+
+def fold_upsampling(graph: Graph, choices: SizeChoices) -> None:
+    """Follows the `choices` that an earlier graph of the same model has made, and adds its own."""
+    for index, (node, layer) in enumerate(layers_of(graph).items()):
         operands = operands_of(node)
         if layer.direction != "forward" or (found := _before_upsampling(operands.a)) is None:
             continue
-        if _can_fold(layer, operands, *found):
+        batch, _, *sizes = map(nodes.example, like(found[0]).shape)
+        place = (index, *map(nodes.example, like(operands.b).shape))
+        is_large = choices.setdefault(place, batch * math.prod(sizes) >= _FEWEST_PIXELS)
+        if is_large and _can_fold(layer, operands, *found):
             _fold(node, layer, operands, *found)
     nodes.prune(graph)
 
 
 def _can_fold(layer: Layer, operands: Operands, small: Node, factors: list[int]) -> bool:
-    batch, _, *sizes = map(nodes.example, like(small).shape)
     taps = like(operands.b).shape[2:]
-    if batch * math.prod(sizes) < _FEWEST_PIXELS or {*layer.stride, *layer.dilation} != {1}:
+    if {*layer.stride, *layer.dilation} != {1}:
         return False
     if layer.groups > 1:  # Those wait for memory, not for their products.
         return False
