@@ -27,7 +27,7 @@ def pytest_configure(config):
         os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
     # Or the default hooks would depend on when a build in the background happens to end.
     with contextlib.suppress(convtune.ConvtuneError):
-        native.load(Settings())
+        native.load(Settings(mode="cached"))  # Mode tune would copy it into the real store.
 
 
 @pytest.hookimpl(wrapper=True)
