@@ -18,6 +18,7 @@ from convtune.core.layouts import (
     with_strides,
 )
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.boundaries import boundary, is_training
 from convtune.integrations.torch.graph.builder import Builder, like, trace
 from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
@@ -63,9 +64,8 @@ class _Pass(inductor_internals.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self._earlier:
             each(graph)
-        is_training = any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
         convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
-        if convolutions and (self._trains or not is_training):
+        if convolutions and (self._trains or not is_training(graph)):
             mode = torch_internals.fake_mode_of(like(convolutions[0]))
             rewrite(graph, for_inductor=True)
             lower_in_place(graph, _layouts(graph))
@@ -103,7 +103,9 @@ def _trace_again(graph: Graph, mode: Any) -> None:
     """Leaves only operators, with fake values that have the new strides. Inductor follows those."""
     changed: set[Node] = set()
     for node in list(graph.nodes):
-        if nodes.calls(node, with_strides, in_order):
+        if nodes.calls(node, boundary):
+            nodes.replace(node, node.all_input_nodes[0])
+        elif nodes.calls(node, with_strides, in_order):
             changed.add(_spell_out_copy(node))
         elif nodes.calls(node, *SHORTCUTS):
             node.target = SHORTCUTS[node.target]  # type: ignore[index]

@@ -9,6 +9,7 @@ from convtune.core.layouts import Layout, in_layout, memory_order
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.attention import replace_wide_attention
+from convtune.integrations.torch.graph.boundaries import feeds_a_later_checkpoint
 from convtune.integrations.torch.graph.builder import like
 from convtune.integrations.torch.graph.layer import Layer, layers_of, operands_of
 from convtune.integrations.torch.graph.regions import fuse_regions
@@ -85,11 +86,14 @@ def _call_operator(node: Node, layer: Layer, layout: Layout) -> None:
         node.args = (a, b, bias, layer.direction, shape, *window, last, algorithm, insist)
         targets = operators.call_convolve, operators.call_convolve_statistics
     asking = [user for user in node.users if nodes.calls(user, operators.statistics)]
+    if feeds_a_later_checkpoint(node):  # PyTorch saves that only if it is an operator's one result.
+        asking = []
     node.target = targets[bool(asking)]
     if asking:
         others, (question,) = [user for user in node.users if user not in asking], asking
         node.meta["val"] = (like(node), *like(question))
-        out = nodes.add_call(node.next, operator.getitem, node, 0, like=like(node)[0])
+        out = nodes.add_call(node, operator.getitem, node, 0, like=like(node)[0])
+        node.append(out)
         for user in others:
             user.replace_input_with(node, out)
         for answer in list(question.users):

@@ -24,8 +24,11 @@ prims = torch.ops.prims
 
 CASTS = (torch_internals.TO_COPY, prims.convert_element_type.default)
 RESHAPES = (aten.view.default, aten.reshape.default, torch_internals.UNSAFE_VIEW)
-# Where a node comes from, and whether a backward pass computes it again.
-_INHERITED = ("stack_trace", "nn_module_stack", "partitioner_tag", "recompute", "ac_graph_id")
+_INHERITED = (
+    *("stack_trace", "nn_module_stack"),  # Where a node comes from.
+    *("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook"),  # In which pass it runs.
+    *("custom", "memory_budget"),  # The user's annotations, such as a stream.
+)
 
 
 def calls(value: object, *targets: object) -> bool:
@@ -107,7 +110,7 @@ def add_constant(graph: Graph, value: object, name: str = "constant") -> Node:
 
 
 def add_call(before: Node, target: Any, *args: Any, like: Any = None, **kwargs: Any) -> Node:
-    """`like` is a tensor with the result's shape and dtype."""
+    """It counts as a part of `before`. `like` is a tensor with the result's shape and dtype."""
     with before.graph.inserting_before(before):
         node = before.graph.call_function(target, args, kwargs)
     node.meta = {key: before.meta[key] for key in _INHERITED if key in before.meta}

@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Graph
 
 from convtune.integrations.torch.graph import shuffles, simplify
+from convtune.integrations.torch.graph.boundaries import mark_boundaries
 from convtune.integrations.torch.graph.concatenation import split_at_concatenations
 from convtune.integrations.torch.graph.edges import absorb_edges
 from convtune.integrations.torch.graph.fusion import fuse
@@ -19,7 +20,9 @@ def rewrite(graph: Graph, outputs: Sequence[Any] = (), for_inductor: bool = Fals
     """`outputs` are the model's real results, if it has run."""
     simplify.pin_strides(graph, outputs)
     simplify.drop_copies(graph)
-    if not for_inductor:
+    if for_inductor:
+        mark_boundaries(graph)
+    else:
         simplify.merge_sigmoids(graph)
     shuffles.activate_before_shuffles(graph)
     recognise(graph)

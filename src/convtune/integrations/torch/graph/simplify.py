@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from convtune.core import torch_internals
 from convtune.core.layouts import in_order, order_of, strides_in_order, with_strides
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.boundaries import boundary
 from convtune.integrations.torch.graph.builder import Builder
 from convtune.integrations.torch.graph.layer import OWN_CONVOLUTION
 from convtune.integrations.torch.graph.nodes import aten
@@ -191,7 +193,8 @@ def _pin(user: Node, operand: Node, escapes: bool) -> None:
         if _is_dense(fake := nodes.traced(operand)):
             strides = tuple(map(nodes.example, operand.meta.get("strides", fake.stride())))
             order = order_of(map(nodes.example, fake.shape), strides)
-            pinned = arranged(operand.next, operand, order, strides)
+            pinned = arranged(operand, operand, order, strides)
+            operand.append(pinned)
         operand.meta["pinned"] = pinned
     user.replace_input_with(operand, operand.meta["pinned"])
 
@@ -201,10 +204,14 @@ def arranged(
 ) -> Node:
     """The operand, dense in this order of axes. `strides` settle those of axes of size 1."""
     fake = nodes.traced(operand)
-    if not nodes.is_static(fake.shape):
-        return nodes.add_call(before, in_order, operand, tuple(order), like=fake)
-    strides = strides or strides_in_order(list(map(int, fake.shape)), order)
-    return nodes.add_call(before, with_strides, operand, tuple(strides), like=fake)
+    if nodes.is_static(fake.shape):
+        strides = strides or strides_in_order(list(map(int, fake.shape)), order)
+        copy = nodes.add_call(before, with_strides, operand, tuple(strides), like=fake)
+    else:
+        copy = nodes.add_call(before, in_order, operand, tuple(order), like=fake)
+    if "recompute" in copy.meta:  # A policy that saves a layer's result does not mean its operands.
+        copy.meta["recompute"] = CheckpointPolicy.PREFER_RECOMPUTE
+    return copy
 
 
 def _is_dense(tensor: Any) -> bool:
@@ -219,4 +226,4 @@ def _viewed(node: Node) -> Node | None:
         return parts if _viewed(parts) else None
     called = nodes.operator_of(node)
     is_view = called is not None and (called.is_view or called in nodes.RESHAPES)
-    return node.all_input_nodes[0] if is_view else None
+    return node.all_input_nodes[0] if is_view or node.target is boundary else None
