@@ -48,8 +48,12 @@ def without_code_generation(graphs, trains=False):
         rewrite(joint)
         return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
-    table = select_decomp_table()
-    return aot_autograd(fw_compiler=compiler, partition_fn=partition, decompositions=table)
+    return aot_autograd(
+        fw_compiler=compiler,
+        partition_fn=partition,
+        decompositions=select_decomp_table(),
+        keep_inference_input_mutations=True,  # Running statistics are then written in the graph.
+    )
 
 
 def operations(code):
