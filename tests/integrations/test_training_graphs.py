@@ -99,6 +99,17 @@ def test_with_inductors_own_kernels(device, lowered, monkeypatch):
     assert len(lowered) == 6
 
 
+def test_the_branches_of_a_cond_get_the_strides_that_they_expect(device, lowered, monkeypatch):
+    def function(x, a, b, c):
+        return c(torch.cond(x.sum() > 0, lambda y: b(y), lambda y: -b(y), (a(x),)))
+
+    monkeypatch.setenv("CONVTUNE_MODE", "cached")
+    model = Apply(function, *(conv(2, bias=False) for _ in range(3))).to(device)
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+
+    assert_trains_exactly(model, compiled, batches(2, 1, device=device))
+
+
 def test_symbolic_sizes(device, compile_for, lowered):
     model = block(1, ["dense", "pointwise"], ["group", "no"])
     inputs = [torch.randn(shape, device=device) for shape in ((3, WIDTH, 20), (5, WIDTH, 33))]
@@ -165,7 +176,7 @@ CHECKPOINTS = {
     ),
     "saving the layers": (
         lambda: checkpointed(
-            nn.Sequential(conv(2), normalised(), conv(2), nn.ReLU(), conv(2)),
+            nn.Sequential(nn.SiLU(), conv(2), normalised(), conv(2), nn.ReLU(), conv(2)),
             saving=[torch.ops.aten.convolution.default],
         ),
         3,

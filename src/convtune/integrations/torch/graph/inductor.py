@@ -22,8 +22,9 @@ from convtune.integrations.torch.graph.boundaries import boundary, is_training
 from convtune.integrations.torch.graph.builder import Builder, like, trace
 from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
-from convtune.integrations.torch.graph.nodes import aten
+from convtune.integrations.torch.graph.nodes import aten, prims
 from convtune.integrations.torch.graph.rewrite import rewrite
+from convtune.integrations.torch.graph.simplify import source_of_view
 
 _FEWEST_CHANNELS = 16  # Of a layer that gains from channels-last.
 # With these, Inductor does not call aten::convolution, where enable() waits.
@@ -140,8 +141,26 @@ def _spell_out_copy(node: Node) -> Node:
     wanted = zip(fake.shape, fake.stride(), strides_in_order(fake.shape, order), strict=True)
     if not all(nodes.same(size, 1) or nodes.same(own, step) for size, own, step in wanted):
         source = _copy_in_order(Builder(node), source, order)
+    if _reaches_cond(node):
+        source = _with_fixed_order(Builder(node), source)
     nodes.replace(node, source)
     return source
+
+
+def _reaches_cond(node: Node) -> bool:
+    return any(
+        user.target is torch.ops.higher_order.cond or (source_of_view(user) and _reaches_cond(user))
+        for user in node.users
+    )
+
+
+def _with_fixed_order(build: Builder, source: Node) -> Node:
+    """Inductor lays a copy out as it likes, yet compiles cond's branches for the traced strides."""
+    strides = [
+        int(step) if nodes.is_static([step]) else build(aten.sym_stride.int, source, axis)
+        for axis, step in enumerate(like(source).stride())
+    ]
+    return build.add(prims.inductor_force_stride_order.default, source, strides)
 
 
 def _copy_in_order(build: Builder, source: Node, order: list[int]) -> Node:

@@ -119,7 +119,7 @@ def _writes(node: Node) -> bool:
 
 
 def _owner(node: Node) -> Node:
-    while (viewed := _viewed(node)) is not None:
+    while (viewed := source_of_view(node)) is not None:
         node = viewed
     return node
 
@@ -152,7 +152,7 @@ def pin_strides(graph: Graph, outputs: Sequence[Any]) -> None:
     end = graph.output_node()
     results: Any = end.args[0]
     for result, real in zip(results, outputs, strict=False):
-        if nodes.traced(result) is not None and _viewed(result) is None and _is_dense(real):
+        if nodes.traced(result) is not None and source_of_view(result) is None and _is_dense(real):
             result.meta["strides"] = real.stride()  # Fake tensors only imitate them.
     for node in list(graph.nodes):
         if node is end or _notices_strides(node):
@@ -179,7 +179,7 @@ def _notices_strides(node: Node) -> bool:
 
 def _pin(user: Node, operand: Node, escapes: bool) -> None:
     """Pins the tensor that owns the memory: the strides of its views follow."""
-    while (viewed := _viewed(operand)) is not None:
+    while (viewed := source_of_view(operand)) is not None:
         user, operand = operand, viewed
     if escapes and nodes.is_constant(operand) and nodes.traced(operand) is not None:
         # The caller may write to a result.
@@ -219,11 +219,11 @@ def _is_dense(tensor: Any) -> bool:
     return is_strided and torch_internals.is_non_overlapping_and_dense(tensor)
 
 
-def _viewed(node: Node) -> Node | None:
+def source_of_view(node: Node) -> Node | None:
     """The node of which this one is a view."""
     if nodes.calls(node, operator.getitem):
         parts = node.all_input_nodes[0]
-        return parts if _viewed(parts) else None
+        return parts if source_of_view(parts) else None
     called = nodes.operator_of(node)
     is_view = called is not None and (called.is_view or called in nodes.RESHAPES)
     return node.all_input_nodes[0] if is_view or node.target is boundary else None
