@@ -18,11 +18,13 @@ from convtune.core.layouts import (
     with_strides,
 )
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.boundaries import boundary, is_training
 from convtune.integrations.torch.graph.builder import Builder, like, trace
 from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
-from convtune.integrations.torch.graph.nodes import aten
+from convtune.integrations.torch.graph.nodes import aten, prims
 from convtune.integrations.torch.graph.rewrite import rewrite
+from convtune.integrations.torch.graph.simplify import source_of_view
 from convtune.runtime import state
 
 _FEWEST_CHANNELS = 16  # Of a layer that gains from channels-last.
@@ -68,9 +70,8 @@ class _Pass(inductor_internals.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self._earlier:
             each(graph)
-        is_training = any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
         convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
-        if convolutions and (self._trains or not is_training):
+        if convolutions and (self._trains or not is_training(graph)):
             mode = torch_internals.fake_mode_of(like(convolutions[0]))
             rewrite(graph, for_inductor=True)
             lower_in_place(graph, _layouts(graph))
@@ -108,7 +109,9 @@ def _trace_again(graph: Graph, mode: Any) -> None:
     """Leaves only operators, with fake values that have the new strides. Inductor follows those."""
     changed: set[Node] = set()
     for node in list(graph.nodes):
-        if nodes.calls(node, with_strides, in_order):
+        if nodes.calls(node, boundary):
+            nodes.replace(node, node.all_input_nodes[0])
+        elif nodes.calls(node, with_strides, in_order):
             changed.add(_spell_out_copy(node))
         elif nodes.calls(node, *SHORTCUTS):
             node.target = SHORTCUTS[node.target]  # type: ignore[index]
@@ -143,8 +146,26 @@ def _spell_out_copy(node: Node) -> Node:
     wanted = zip(fake.shape, fake.stride(), strides_in_order(fake.shape, order), strict=True)
     if not all(nodes.same(size, 1) or nodes.same(own, step) for size, own, step in wanted):
         source = _copy_in_order(Builder(node), source, order)
+    if _reaches_cond(node):
+        source = _with_fixed_order(Builder(node), source)
     nodes.replace(node, source)
     return source
+
+
+def _reaches_cond(node: Node) -> bool:
+    return any(
+        user.target is torch.ops.higher_order.cond or (source_of_view(user) and _reaches_cond(user))
+        for user in node.users
+    )
+
+
+def _with_fixed_order(build: Builder, source: Node) -> Node:
+    """Inductor lays a copy out as it likes, yet compiles cond's branches for the traced strides."""
+    strides = [
+        int(step) if nodes.is_static([step]) else build(aten.sym_stride.int, source, axis)
+        for axis, step in enumerate(like(source).stride())
+    ]
+    return build.add(prims.inductor_force_stride_order.default, source, strides)
 
 
 def _copy_in_order(build: Builder, source: Node, order: list[int]) -> Node:
