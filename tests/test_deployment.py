@@ -168,9 +168,9 @@ def test_a_store_and_inductors_cache_serve_the_backend(places):
 
     assert served.winners == tuned.winners and len(served.winners) == 2
     assert (tuned.cache_hits, served.cache_hits) == (0, 1)
-    # On a CPU, Inductor asks the compiler for its version. It builds nothing.
-    assert [command for command in served.commands if "-o" in command] == []
-    assert [command for command in tuned.commands if "-o" in command]
+    # On a CPU, Inductor asks the compiler for its version, and may have it preprocess a header.
+    assert [each for each in served.commands if "-o" in each and "-E" not in each] == []
+    assert [each for each in tuned.commands if "-o" in each and "-E" not in each]
 
 
 def test_an_exported_graph_and_its_package_run_the_tuned_plans(places):

@@ -69,13 +69,20 @@ class Side:
         activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * torch.cuda.is_available()]
         refuse_other_profiler()
         now()
-        with profile(activities=activities, record_shapes=True, acc_events=True) as profiler:
+        profiler = profile(activities=activities, record_shapes=True, acc_events=True)
+        profiler.start()
+        try:
             with record_function(_FIRST_EVENT):  # It is lost if the step starts a profiler.
                 pass
             started = now()
             yield
             seconds = now() - started
-        if not any(event.name == _FIRST_EVENT for event in profiler.events()):
+        finally:
+            was_running = torch_internals.is_profiler_on()
+            # PyTorch 2.11 raises if the step's own profiler has stopped this one.
+            with contextlib.suppress(*[RuntimeError] * (not was_running)):
+                profiler.stop()
+        if not (was_running and any(each.name == _FIRST_EVENT for each in profiler.events())):
             raise ConvtuneError(_TWO_PROFILERS)
         self.profile = Profile.of(profiler.events(), steps, seconds)
         if self.profile.on_gpu:

@@ -24,7 +24,11 @@ Freedom = Literal["floats", "ints", "nothing"]
 
 _STANDS_FOR = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 _NUMBER_TYPES = {"int", "float", "bool"}
-_LOGGERS = ("torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.recording")
+_LOGGERS = (
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.fx.experimental.recording",
+    "torch._export.non_strict_utils",
+)
 
 
 class Exportable(torch.nn.Module):
