@@ -115,7 +115,7 @@ class Comparison:
     @property
     def verdict(self) -> str:
         if self.speedup == 1:
-            return "No gain: convtune made no difference beyond the noise."
+            return "No gain is claimed: any difference is within the noise."
         if self.speedup > 1:
             return f"A step is {ratio(self.speedup)} as fast with convtune."
         return f"No gain: a step takes {ratio(1 / self.speedup)} as long with convtune."
