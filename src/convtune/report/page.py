@@ -40,6 +40,7 @@ _FILTERS: dict[str, Any] = {
 
 def fill(template: str, **values: object) -> str:
     jinja = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -47,7 +48,7 @@ def fill(template: str, **values: object) -> str:
         finalize=_printable,
     )
     jinja.filters |= _FILTERS
-    page = jinja.from_string(_asset(template))
+    page = jinja.get_template(template)
     return page.render(version=__version__, style=_asset("page.css"), **values)
 
 
