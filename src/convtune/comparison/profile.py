@@ -9,6 +9,9 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 from torch.autograd import DeviceType  # type: ignore[attr-defined]
 
+from convtune.core.problem import Axis
+from convtune.formats.profiler_trace import ARGUMENTS
+
 Event = Any  # The profiler's FunctionEvent.
 Kind = Literal["convolution", "norm", "pointwise", "copies", "products", "host"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -179,22 +182,16 @@ def _has_layer(name: str) -> bool:
 
 def _readings(event: Event) -> tuple[Geometry, ...]:
     name, shapes, values = event.name, event.input_shapes, event.concrete_inputs
-    if name in ("aten::convolution", "aten::_convolution"):
-        return (Geometry.of(shapes[0], shapes[1], values[3], values[5], values[6]),)
-    if name == "aten::convolution_backward":
-        return (Geometry.of(shapes[1], shapes[2], values[4], values[6], values[7]),)
-    if name in _TRACED:
-        is_transposed = name.endswith("transpose")
-        stride, dilation = values[3 + is_transposed : 5 + is_transposed]
-        return (Geometry.of(shapes[0], shapes[1], stride, dilation, is_transposed),)
-    if name.startswith("convtune::fused"):  # Forward, or the input gradient of a transposed layer.
+    if name in ("aten::convolution", "aten::convolution_backward", *_TRACED):
+        names = ARGUMENTS[name].split()
+        shape, value = (dict(zip(names, each, strict=False)) for each in (shapes, values))
+        stride, dilation = value["stride"], value["dilation"]
+        transposed = value.get("transposed", name.endswith("transpose"))
+        ways = [(shape["input"], shape["weight"], transposed)]
+    elif name.startswith("convtune::fused"):  # Forward, or a transposed layer's input gradient.
         (a, b), (stride, low, high, dilation) = shapes[:2], values[8:12]
-        axes = zip(a[2:], b[2:], stride, low, high, dilation, strict=True)
-        out = [
-            a[0],
-            b[0],
-            *((n + lo + hi - d * (k - 1) - 1) // s + 1 for n, k, s, lo, hi, d in axes),
-        ]
+        columns = zip(a[2:], b[2:], stride, dilation, low, high, strict=True)
+        out = [a[0], b[0], *(Axis(*column).outputs for column in columns)]
         ways = [(a, b, False), (out, b, True)]
     elif name.startswith("convtune::convolve"):  # The profiler does not record the direction.
         (a, b), (out, stride, _, _, dilation) = shapes[:2], values[4:9]

@@ -18,7 +18,7 @@ from convtune.report.results import InvalidSource, Method, Result, Run, layer_fo
 from convtune.report.verdicts import reading_identity, tuned_readings, verdict_result
 from convtune.report.words import counted
 from convtune.store import listing
-from convtune.store.key import digest
+from convtune.store.key import Key, digest
 from convtune.store.record import amount, field, optional, problem_of, trial_of
 
 _MOST_LISTED = 8
@@ -157,7 +157,9 @@ def _read_log(path: Path) -> Iterator[tuple[float, _Measurement]]:
             tuning_seconds=record.tuning_seconds,
             best_no_workspace=None if lean is None else _logged_trial(lean),
             caveat=record.caveat,
-            id=digest([_plain(record.limits), problem.to_json()]),  # As in a store.
+            id=Key(
+                environment={}, limits=_plain(record.limits), problem=problem.to_json()
+            ).path.stem,
         )
         environment = _plain(record.environment) | _plain(record.limits)
         yield record.time.timestamp(), (environment, "trials", result)
