@@ -272,7 +272,7 @@ def fake_bench(monkeypatch):
         error = None
         measured = []  # noqa: RUF012
 
-        def __init__(self, settings, timeout):
+        def __init__(self, settings, timeout, in_model):
             super().__init__(self)
 
         def measure(self, problem):

@@ -62,15 +62,14 @@ def execute(options: Namespace) -> int:
     environment = environment_of(device)
     setup = environment | {name: getattr(settings, name) for name in _TIMED_SETTINGS}
     setup["algorithms"] = sources_of(all_algorithms())
-    # Left out by default, so that the lines of earlier releases have the same fields.
-    method: dict[str, Any] = {"in_model": True} if options.in_model else {}
-    setup |= method
+    if options.in_model:  # Else left out, so that earlier releases' lines have the same fields.
+        setup["in_model"] = True
     resumed = []
     with (
         _open_journal(options.output, setup) as journal,
         # An empty store, so that tuning times are those of a first run.
         tempfile.TemporaryDirectory(prefix="convtune-", ignore_cleanup_errors=True) as empty,
-        Bench({"cache_dir": empty} | flags, options.timeout, **method) as bench,
+        Bench({"cache_dir": empty} | flags, options.timeout, in_model=options.in_model) as bench,
     ):
 
         def measure(entry: LayerProblem) -> Comparison:

@@ -111,20 +111,19 @@ def _bypassed(profile: Profile, surveyed: Mapping[Geometry, Layer]) -> list[Left
 
 
 def _unfused(profile: Profile) -> list[Leftover]:
-    times = defaultdict[tuple[str, str], float](float)
+    times, way = defaultdict[tuple[str, str], float](float), _way_in(profile)
     for work, seconds in profile.seconds.items():
         if work.kind in ("norm", "pointwise"):
             is_operator = work.operator.startswith("aten::")
             what = work.operator.removeprefix("aten::") if is_operator else f"{work.kind} kernels"
-            times[what, _why_unfused(work, profile)] += seconds
+            times[what, _why_unfused(work, profile, way)] += seconds
     worth = {
         key: time for key, time in times.items() if time >= _WORTH_A_ROW * profile.wall_seconds
     }
     return _costliest_first(worth)
 
 
-def _why_unfused(work: Work, profile: Profile) -> str:
-    way = _way_in(profile)
+def _why_unfused(work: Work, profile: Profile, way: str) -> str:
     if way == "eager":
         return "eager code shows convtune one convolution at a time"
     if way == "compiled" and not work.is_compiled:

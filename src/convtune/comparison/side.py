@@ -79,9 +79,11 @@ class Side:
             seconds = now() - started
         finally:
             was_running = torch_internals.is_profiler_on()
-            # PyTorch 2.11 raises if the step's own profiler has stopped this one.
-            with contextlib.suppress(*[RuntimeError] * (not was_running)):
+            try:
                 profiler.stop()
+            except RuntimeError:  # PyTorch 2.11's, if the step's own profiler has stopped ours.
+                if was_running:
+                    raise
         if not (was_running and any(each.name == _FIRST_EVENT for each in profiler.events())):
             raise ConvtuneError(_TWO_PROFILERS)
         self.profile = Profile.of(profiler.events(), steps, seconds)

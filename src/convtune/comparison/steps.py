@@ -36,7 +36,9 @@ def watch(on_step: Callable[[Marker], None], with_models: bool) -> None:
         return not (reentrancy.is_inside_convtune() or torch_internals.has_modes())
 
     @untraced
-    def report(source: object) -> None:
+    def report(source: object, *_: object) -> None:
+        if not is_watched():
+            return
         if (key := (id(source), type(source))) not in markers:
             is_optimizer, name = isinstance(source, torch.optim.Optimizer), _class_name(source)
             is_marker = is_optimizer or _is_model(source)
@@ -45,11 +47,11 @@ def watch(on_step: Callable[[Marker], None], with_models: bool) -> None:
         if marker := markers[key]:
             on_step(marker)
 
-    register_optimizer_step_post_hook(untraced(lambda source, *_: is_watched() and report(source)))
+    register_optimizer_step_post_hook(report)
     if not with_models:
         return
     # A forward hook would be copied and pickled with the model, and torch.compile would trace it.
-    call, calls, is_outermost = torch.nn.Module.__call__, threading.local(), untraced(is_watched)
+    call, calls = torch.nn.Module.__call__, threading.local()
 
     def call_and_report(self: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or getattr(calls, "is_inside", False):
@@ -59,8 +61,7 @@ def watch(on_step: Callable[[Marker], None], with_models: bool) -> None:
             result = call(self, *args, **kwargs)
         finally:
             calls.is_inside = False
-        if is_outermost():
-            report(self)
+        report(self)
         return result
 
     torch_internals.never_compile_alone(call_and_report)
