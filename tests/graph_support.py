@@ -8,12 +8,14 @@ import emulator
 import torch
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from kernel_cases import SMALL_GPU
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
 
-from convtune.backends.kernels import pointwise
-from convtune.integrations.torch.graph import inductor, region
+from convtune.backends.kernels import loading, pointwise
+from convtune.integrations.torch import channelwise
+from convtune.integrations.torch.graph import inductor
 from convtune.launch.program import Program
 
 
@@ -26,7 +28,8 @@ def pretend_kernels(monkeypatch):
         return Program(list(map(emulator.unguarded, launches)))
 
     monkeypatch.setattr(pointwise, "can_run", lambda _, dtype: dtype in pointwise._DTYPES)
-    monkeypatch.setattr(region, "_program", program)
+    monkeypatch.setattr(loading, "program", program)
+    monkeypatch.setattr(channelwise, "hardware_of", lambda _: SMALL_GPU)
     return launched
 
 

@@ -9,9 +9,9 @@ from graph_support import pretend_kernels
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from convtune import ConvtuneWarning
-from convtune.backends.kernels import pointwise
+from convtune.backends.kernels import loading, pointwise
 from convtune.core.fusion import ACTIVATIONS
-from convtune.integrations.torch.graph import nodes, region
+from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.regions import fuse_regions
 from convtune.launch import nvrtc
 
@@ -22,8 +22,8 @@ pytestmark = pytest.mark.filterwarnings("error::convtune.ConvtuneWarning")
 def launched(device, monkeypatch):
     if device == "cpu":
         return pretend_kernels(monkeypatch)
-    seen, program = [], region._program
-    monkeypatch.setattr(region, "_program", lambda *given: seen.extend(given[0]) or program(*given))
+    seen, program = [], loading.program
+    monkeypatch.setattr(loading, "program", lambda *given: seen.extend(given[0]) or program(*given))
     return seen
 
 
@@ -126,7 +126,7 @@ def test_a_wrong_kernel_does_not_serve(device, launched, monkeypatch):
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
 def test_the_kernel_compiles(capability, monkeypatch):
     launched = pretend_kernels(monkeypatch)
-    monkeypatch.setattr(region, "_program", lambda launches, *_: launched.extend(launches) or 1 / 0)
+    monkeypatch.setattr(loading, "program", lambda launches, *_: launched.extend(launches) or 1 / 0)
     x = torch.randn(4, 96).bfloat16()
 
     with pytest.raises(ZeroDivisionError):

@@ -19,6 +19,7 @@ from convtune.backends.base import Extras, Operands
 from convtune.core.fusion import Epilogue, Prologue
 from convtune.core.problem import Axis, Problem
 
+_FLOAT32_ERROR = 1e-5
 _ELEMENTS_AT_ONCE = 1 << 22
 _CHANNELS = 6
 _POSITIONS = {1: 32, 2: 7, 3: 5}  # On each spatial axis, by rank.
@@ -210,3 +211,13 @@ def _sample_filter_gradient(
 
     tap_index = torch.tensor(taps, device=gradient.device).unbind(1)
     return Samples((out_channels[:, None], within[:, None], *tap_index), values)
+
+
+def is_about_as_near(
+    got: torch.Tensor, exact: torch.Tensor, theirs: torch.Tensor, rounded: torch.dtype | None = None
+) -> torch.Tensor:
+    """To the exact result, as PyTorch's is. `rounded` is the narrowest dtype on the way to `got`."""
+    is_finite, limits = exact.isfinite() & theirs.isfinite(), torch.finfo(rounded or got.dtype)
+    ours, other, size = (x.where(is_finite, 0).norm() for x in (got - exact, theirs - exact, exact))
+    allowed = 4 * other + max(limits.eps, _FLOAT32_ERROR) * size + limits.smallest_normal
+    return torch.le(ours, allowed)

@@ -18,7 +18,7 @@ from convtune.core.errors import summary
 from convtune.core.files import replacing
 from convtune.core.hardware import hardware_of
 from convtune.launch import driver, nvrtc, tensor_maps
-from convtune.launch.program import Call, Pointer
+from convtune.launch.program import Call, Pointer, Program
 
 _functions: dict[tuple[str, torch.device], int] = {}
 _folders: defaultdict[str, list[Path]] = defaultdict(list)  # Where each loaded kernel is kept.
@@ -75,6 +75,12 @@ def calls(launch: Launch, device: torch.device, folder: Path | None) -> list[Cal
     parameters = [Pointer(launch.words()), *maps]
     early = launch.starts_early and hardware.capability >= (9, 0)
     return [*encoding, driver.launch_call(_functions[name, device], *grid, parameters, early)]
+
+
+def program(launches: Sequence[Launch], device: torch.device, folder: Path) -> Program:
+    opening, closing = driver.context_calls(device.index)
+    launching = (call for each in launches for call in calls(each, device, folder))
+    return Program([*opening, *launching], closing)
 
 
 def binary(

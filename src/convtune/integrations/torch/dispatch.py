@@ -26,7 +26,7 @@ from convtune.core.layouts import MAX_ALIGNMENT, alignment_of, dense_strides, in
 from convtune.core.lru import LRUCache
 from convtune.core.problem import Problem, Shape
 from convtune.core.settings import Settings
-from convtune.launch.program import Slot
+from convtune.launch.program import Program, Slot
 from convtune.runtime import state
 from convtune.runtime.autotuner import Autotuner
 from convtune.runtime.executable import Executable
@@ -143,25 +143,20 @@ class Step(NamedTuple):
     executable: Executable
 
     def encoded(self) -> list[int] | None:
-        """As cpp/entry.h reads it. None if the plan needs Python."""
+        """None if the plan needs Python."""
         (problem, inputs, outputs, _), plan = self.task, self.executable.plan
         read = {Slot.at(position): index for position, index in inputs.items()}
         written = {Slot.at(position): buffer for position, buffer in outputs.items()}
-        if isinstance(plan, ProgramPlan):
-            slots = max(plan.program.slots, 1 + max(*read, *written))
-            words = [ctypes.addressof(plan.program.encoded), plan.workspace_bytes, slots]
-        elif isinstance(plan, StockPlan) and problem.direction == "forward":
-            words = [0, 0, 0]
-        else:
-            return None
-        fuses_bias = isinstance(plan, ProgramPlan) and plan.fuses_bias
-        if not fuses_bias:
-            written.pop(Slot.BIAS, None)
-        words += [-1 if fuses_bias else read.get(Slot.BIAS, -1), len(read)]
-        words += [word for pair in read.items() for word in pair]
-        words += _encoded_buffers(written)
         window = (problem.stride, [low for low, _ in problem.padding], problem.dilation)
-        return [*words, *(word for part in window for word in _counted(part)), problem.groups]
+        if isinstance(plan, ProgramPlan) and plan.fuses_bias:
+            return encoded_step(plan.program, plan.workspace_bytes, read, written)
+        written.pop(Slot.BIAS, None)
+        bias = read.get(Slot.BIAS, -1)
+        if isinstance(plan, ProgramPlan):
+            return encoded_step(plan.program, plan.workspace_bytes, read, written, bias)
+        if isinstance(plan, StockPlan) and problem.direction == "forward":
+            return encoded_step(None, 0, read, written, bias, window, problem.groups)
+        return None
 
 
 @dataclass(frozen=True)
@@ -210,12 +205,34 @@ class DispatchEntry:
     @cached_property
     def encoded(self) -> torch.Tensor | None:
         """For the launcher, or None if a step needs Python."""
-        words = [*_encoded_buffers(self.copies), len(self.steps)]
-        for step in self.steps:
-            if (more := step.encoded() if step else []) is None:
-                return None
-            words += [step is not None, *more]
-        return for_launcher(words, self.expires, [each.plan for each in self.executables])
+        steps = [step.encoded() if step else [] for step in self.steps]
+        plans = [each.plan for each in self.executables]
+        return None if None in steps else encoded_entry(self.copies, steps, self.expires, plans)
+
+
+def encoded_step(
+    program: Program | None,
+    workspace_bytes: int,
+    read: Mapping[Slot, int],
+    written: Mapping[Slot, Buffer],
+    bias: int = -1,
+    window: Sequence[Sequence[int]] = ((), (), ()),
+    groups: int = 0,
+) -> list[int]:
+    """As cpp/entry.h reads it. Without a program, PyTorch convolves, and needs the window."""
+    slots = max(program.slots, 1 + max(*read, *written)) if program else 0
+    words = [ctypes.addressof(program.encoded) if program else 0, workspace_bytes, slots, bias]
+    words += [len(read), *(word for pair in read.items() for word in pair)]
+    words += _encoded_buffers(written)
+    return [*words, *(word for part in window for word in _counted(part)), groups]
+
+
+def encoded_entry(
+    copies: Mapping[int, Buffer], steps: Sequence[Any], expires: float, owns: object
+) -> torch.Tensor:
+    """An empty step leaves its result to the caller."""
+    words = [word for step in steps for word in (bool(step), *step)]
+    return for_launcher([*_encoded_buffers(copies), len(steps), *words], expires, owns)
 
 
 def _counted(values: Sequence[int]) -> list[int]:

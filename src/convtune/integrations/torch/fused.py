@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from convtune.core import arguments
 from convtune.core.errors import InvalidProblem, Unsupported
-from convtune.core.fusion import ACTIVATIONS, Epilogue, Factor, Reductions
+from convtune.core.fusion import ACTIVATIONS, Epilogue, Extent, Factor, Reductions
 from convtune.core.hardware import hardware_of
 from convtune.core.layouts import Layout, channel_sums, dense_strides
 from convtune.core.problem import Axis, Problem, check_channels, check_fit
@@ -52,6 +52,7 @@ class FusedCall(NamedTuple):
     channels_last: bool
     algorithm: str | None = None
     vectored: bool = False  # As in a Problem.
+    statistics: Extent = "none"  # Only convtune::fused_conv_statistics has this one.
 
     @property
     def layout(self) -> Layout:
@@ -72,9 +73,8 @@ class FusedCall(NamedTuple):
         side = "zero" if self.side is None else _kind(self.side_scale, self.side_scales)
         return Epilogue(self.activation, _kind(self.scale, self.scales), side, self.negative_slope)
 
-    @property
-    def reductions(self) -> Reductions:
-        return Reductions()
+    def without_statistics(self) -> tuple[Any, ...]:
+        return self[:-1]
 
     def empty_result(self) -> torch.Tensor:
         check(self)
@@ -95,7 +95,7 @@ class FusedCall(NamedTuple):
             bias=self.bias is not None,
             epilogue=self.epilogue,
             vectored=self.vectored,
-            reductions=self.reductions,
+            reductions=Reductions(self.statistics),
         )
 
     def info(self) -> CallInfo:
@@ -273,7 +273,7 @@ def _through_activation(call: FusedCall, gradient: torch.Tensor, output: Any) ->
         # Without the activation it is another problem, which a named algorithm may decline.
         algorithm = call.algorithm and "default"
         output = torch.ops.convtune.fused_conv(
-            *call._replace(activation="none", algorithm=algorithm)
+            *call._replace(activation="none", algorithm=algorithm).without_statistics()
         )
     return ACTIVATIONS[call.activation].derivative(gradient, output, call.negative_slope)
 

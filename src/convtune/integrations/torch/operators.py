@@ -4,10 +4,12 @@ convtune::convolve is any direction of any plain Problem. The three directions a
 derivatives, so gradients of every order are tuned too. convtune::fused_conv is described in
 fused.py; convtune::fused_conv_inference is the same without a derivative.
 
-convtune::convolve_statistics and convtune::fused_conv_statistics also return what
-convtune::statistics would for their result: see statistics.py. These three have no derivative.
+The others are for the graph pass, and have no derivative. convtune::convolve_prologue first scales,
+shifts and activates `a`. convtune::convolve_statistics and convtune::fused_conv_statistics also
+return what convtune::statistics would for their result. See statistics.py and channelwise.py.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,15 +17,15 @@ import torch
 
 from convtune.core import reentrancy, torch_internals
 from convtune.core.errors import InvalidProblem
-from convtune.core.fusion import OPERAND_NAMES, Reductions
+from convtune.core.fusion import OPERAND_NAMES, Extent, Prologue, Reductions
 from convtune.core.layouts import Layout, alignment_in, channel_sums, dense_strides
 from convtune.core.problem import Direction, Problem
 from convtune.core.settings import Settings
-from convtune.integrations.torch import conventions, dispatch, fused
+from convtune.integrations.torch import channelwise, conventions, dispatch, fused
+from convtune.integrations.torch.channelwise import ChannelwiseCall
 from convtune.integrations.torch.dispatch import CallInfo, DispatchEntry, Task
 from convtune.integrations.torch.fused import FusedCall
 from convtune.integrations.torch.statistics import (
-    BY_SAMPLE,
     StatisticsCall,
     by_tensor_operations,
     empty_statistics,
@@ -40,6 +42,9 @@ _CONVOLVE_SCHEMA = (
     "SymInt[] low, SymInt[] high, SymInt[] dilation, SymInt groups, bool channels_last, "
     "str? algorithm, bool insist)"
 )
+_PROLOGUE_SCHEMA = _CONVOLVE_SCHEMA.replace(
+    ")", ", Tensor? source_scale, Tensor? source_shift, str activation, float negative_slope)"
+)
 # For each direction, how to get the gradients of a and b: a direction, and its two operands.
 _DERIVATIVES = {
     "forward": (("backward_input", "gradient", "b"), ("backward_filter", "a", "gradient")),
@@ -48,6 +53,7 @@ _DERIVATIVES = {
 }
 # A schema's types, as cpp/operators.h spells them. A capital is for an optional one.
 _KINDS = {"Tensor": "t", "List[int]": "l", "int": "i", "float": "f", "bool": "b", "str": "s"}
+_KINDS["List[Tensor]"] = "m"
 
 
 class ConvolveCall(NamedTuple):
@@ -66,14 +72,30 @@ class ConvolveCall(NamedTuple):
     channels_last: bool
     algorithm: str | None
     insist: bool
+    source_scale: torch.Tensor | None = None
+    source_shift: torch.Tensor | None = None
+    activation: str = "none"
+    negative_slope: float = 0.0
+    statistics: Extent = "none"
 
     @property
     def layout(self) -> Layout:
         return "channels_last" if self.channels_last else "channels_first"
 
     @property
-    def reductions(self) -> Reductions:
-        return Reductions()
+    def prologue(self) -> Prologue:
+        given = [each for each in (self.source_scale, self.source_shift) if each is not None]
+        extents: dict[object, Extent] = {
+            (): "none",
+            (self.a.shape[1:2],) * 2: "channel",
+            (self.a.shape[:2],) * 2: "sample",
+        }
+        if (shapes := tuple(each.shape for each in given)) not in extents:
+            raise InvalidProblem(
+                f"source_scale and source_shift must both have the shape {list(self.a.shape[1:2])} "
+                f"or {list(self.a.shape[:2])}, got {list(map(list, shapes))}"
+            )
+        return Prologue(self.activation, extents[shapes], self.negative_slope)
 
     def empty_result(self) -> torch.Tensor:
         return self.a.new_empty_strided(self.out_shape, dense_strides(self.out_shape, self.layout))
@@ -93,7 +115,8 @@ class ConvolveCall(NamedTuple):
             a.device,
             self.bias is not None,
             alignment=(alignment_in(a, layout), alignment_in(b, layout)),
-            reductions=self.reductions,
+            prologue=self.prologue,
+            reductions=Reductions(self.statistics),
         )
         # Kernels see only addresses, so they would read past a tensor that is too small.
         if (shapes := (a.shape, b.shape, tuple(self.out_shape))) != problem.shapes:
@@ -104,20 +127,8 @@ class ConvolveCall(NamedTuple):
         conventions.check_dtype("b", b, a)
         conventions.check_dtype("bias", self.bias, a)
         conventions.check_per_channel("bias", self.bias, problem.bias_size)
-        task = Task.of(problem, self, {"a": 0, "b": 1, "bias": 2})
+        task = Task.of(problem, self, {name: i for i, name in enumerate(self._fields)})
         return CallInfo((task,), self.algorithm, self.insist)
-
-
-class ConvolveStatisticsCall(ConvolveCall):
-    @property
-    def reductions(self) -> Reductions:
-        return BY_SAMPLE
-
-
-class FusedStatisticsCall(FusedCall):
-    @property
-    def reductions(self) -> Reductions:
-        return BY_SAMPLE
 
 
 Call = ConvolveCall | FusedCall | StatisticsCall
@@ -158,23 +169,22 @@ def answer(call: Call) -> tuple[Results, DispatchEntry | None]:
                 fused.check(call)
                 if not call.input.numel() or not call.weight.numel():
                     out = fused.without_products(call)
-                    return [out, *(by_tensor_operations(out) if _reduces(call) else ())], None
+                    return [out, *by_tensor_operations(out, call.statistics)], None
                 if rewritten := fused.with_scales_applied(call):
                     return answer(rewritten)[0], None
             entry, is_lasting = _prepare(call, settings)
             if entry is None:
-                return by_tensor_operations(call[0]), None
+                return by_tensor_operations(call[0], call.statistics), None
             if is_lasting:
                 dispatch.table.put(signature, entry)
             if is_lasting and settings.mode != "off":
-                with reentrancy.signals_relayed():  # The launcher may have to be built.
-                    native.install_operators(_FOR_LAUNCHER, settings)
-        for observe in state.call_observers:
+                _install(settings)
+        for observe in () if isinstance(call, StatisticsCall) else state.call_observers:
             observe(entry.info)
         (step,) = filter(None, entry.steps)
         done = entry.run(step, entry.arrange(call))
     results = [] if isinstance(call, StatisticsCall) else [done.out]
-    if _reduces(call):
+    if call.statistics != "none":
         results += [done.extras["mean"], done.extras["variance"]]
     is_native = is_lasting and settings.mode != "off" and settings.launcher != "python"
     return results, entry if is_native else None
@@ -194,16 +204,33 @@ def _prepare(call: Call, settings: Settings) -> tuple[DispatchEntry | None, bool
     ), is_lasting
 
 
-def _reduces(call: Call) -> bool:
-    return isinstance(call, StatisticsCall | ConvolveStatisticsCall | FusedStatisticsCall)
+def _answer_channelwise(call: ChannelwiseCall) -> tuple[Results, channelwise.Entry | None]:
+    settings = dispatch.settings_in_force()
+    signature = dispatch.signature([*call.inputs, call.formula], settings)
+    with torch_internals.below_autograd(), torch_internals.without_autocast():
+        if (entry := channelwise.table.get(signature)) is None:
+            call.check()
+            if (entry := call.prepare(settings)) is None:
+                return call.by_tensor_operations(), None
+            channelwise.table.put(signature, entry)
+            _install(settings)
+        return entry.run(call.inputs), None if settings.launcher == "python" else entry
 
 
-def _empty_results(call: Call) -> Results:
+def _install(settings: Settings) -> None:
+    with reentrancy.signals_relayed():  # The launcher may have to be built.
+        native.install_operators(_FOR_LAUNCHER, settings)
+
+
+def _empty_results(call: Call | ChannelwiseCall) -> Results:
+    if isinstance(call, ChannelwiseCall):
+        call.check()
+        return call.empty_results()
     if isinstance(call, StatisticsCall):
         call.check()
-        return empty_statistics(call.input)
+        return empty_statistics(call.input, call.statistics)
     out = call.empty_result()
-    return [out, *(empty_statistics(out) if _reduces(call) else ())]
+    return [out, *empty_statistics(out, call.statistics)]
 
 
 _NUMBERS: dict[type, set[int]] = {}  # The arguments of each kind of call that are such operands.
@@ -213,23 +240,27 @@ _FOR_LAUNCHER: list[native.Operator] = []
 def _define(
     name: str, schema: str, kind: Any, *derivative: Any, like: str = "", results: int = 1
 ) -> Any:
-    """`derivative` is a backward function and its setup. An operator shares `like`'s entries."""
+    """`derivative` is a backward function and its setup. An operator shares `like`'s entries.
+
+    With no number of `results`, it returns a list.
+    """
+    respond: Any = answer if results else _answer_channelwise
 
     def handle_miss(*arguments: Any) -> list[Any]:
-        tensors, entry = answer(kind(*arguments))
+        tensors, entry = respond(kind(*arguments))
         return [*tensors, entry and entry.encoded]
 
     def returned(tensors: Results) -> Any:
-        return tensors[0] if results == 1 else tuple(tensors)
+        return tensors[0] if results == 1 else tuple(tensors) if results else tensors
 
     def fake(*arguments: Any) -> Any:
         return returned(_empty_results(kind(*arguments)))
 
     library, qualified = dispatch.library, f"convtune::{name}"
-    returns = ", ".join(["Tensor"] * results)
+    returns = ", ".join(["Tensor"] * results) or "Tensor[]"
     library.define(f"{name}{schema} -> ({returns})", tags=[torch.Tag.pt2_compliant_tag])
     # The launcher's kernels, which are for CPU and CUDA, outrank this one once it is loaded.
-    kernel = dispatch.untraced(lambda *arguments: returned(answer(kind(*arguments))[0]))
+    kernel = dispatch.untraced(lambda *arguments: returned(respond(kind(*arguments))[0]))
     library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(qualified, fake, lib=library)
     if derivative:
@@ -245,6 +276,10 @@ def _define(
     return operator
 
 
+def _with_extent(schema: str) -> str:
+    return re.sub(r"=\w+", "", schema).replace(")", ", str statistics)")
+
+
 def _kind_of(argument: Any) -> str:
     if argument.type.kind() == "OptionalType":
         return _KINDS[str(argument.type.getElementType())].upper()
@@ -257,13 +292,15 @@ def _kind_of(argument: Any) -> str:
 convolve = _define("convolve", _CONVOLVE_SCHEMA, ConvolveCall, _backward, _save)
 fused_conv = _define("fused_conv", fused.SCHEMA, FusedCall, fused.backward, fused.save)
 fused_conv_inference = _define("fused_conv_inference", fused.SCHEMA, FusedCall, like="fused_conv")
-statistics = _define("statistics", "(Tensor input)", StatisticsCall, results=2)
+statistics = _define("statistics", _with_extent("(Tensor input)"), StatisticsCall, results=2)
+convolve_prologue = _define("convolve_prologue", _PROLOGUE_SCHEMA, ConvolveCall)
 convolve_statistics = _define(
-    "convolve_statistics", _CONVOLVE_SCHEMA, ConvolveStatisticsCall, results=3
+    "convolve_statistics", _with_extent(_PROLOGUE_SCHEMA), ConvolveCall, results=3
 )
 fused_conv_statistics = _define(
-    "fused_conv_statistics", fused.SCHEMA, FusedStatisticsCall, results=3
+    "fused_conv_statistics", _with_extent(fused.SCHEMA), FusedCall, results=3
 )
+run_formula = _define("channelwise", "(Tensor[] inputs, str formula)", ChannelwiseCall, results=0)
 
 
 def call_convolve(*arguments: Any) -> torch.Tensor:
@@ -279,8 +316,12 @@ def call_fused_conv_inference(*arguments: Any) -> torch.Tensor:
     return _by_shortcut("fused_conv_inference", fused_conv_inference, arguments)
 
 
-def call_statistics(input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return _by_shortcut("statistics", statistics, (input,))
+def call_statistics(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return _by_shortcut("statistics", statistics, arguments)
+
+
+def call_convolve_prologue(*arguments: Any) -> torch.Tensor:
+    return _by_shortcut("convolve_prologue", convolve_prologue, arguments)
 
 
 def call_convolve_statistics(*arguments: Any) -> WithStatistics:
@@ -302,4 +343,4 @@ def run_fused(call: FusedCall) -> torch.Tensor:
     if conventions.is_left_to_pytorch(call.input, call.algorithm, fused.DTYPES):
         conventions.unrecorded(fused.check, call)
         return fused.unfused(call)
-    return _by_shortcut("fused_conv", fused_conv, call)
+    return _by_shortcut("fused_conv", fused_conv, call.without_statistics())

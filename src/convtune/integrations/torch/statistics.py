@@ -1,4 +1,4 @@
-"""convtune::statistics: the mean and the biased variance of each channel of each sample.
+"""convtune::statistics: the mean and the biased variance of each channel, or of each sample's.
 
 On a GPU it is the split plan's last pass by itself. That has nothing to tune, so its dispatch entry
 is made here, once the binary has passed a check on the device.
@@ -17,7 +17,7 @@ from convtune.backends.program_plan import ProgramPlan
 from convtune.backends.split_plan import statistics_of
 from convtune.core import arguments, notices, reentrancy, torch_internals
 from convtune.core.errors import InvalidProblem, LibraryError, summary
-from convtune.core.fusion import Reductions
+from convtune.core.fusion import EXTENTS, Extent, Reductions
 from convtune.core.hardware import hardware_of
 from convtune.core.layouts import MAX_ALIGNMENT, alignment_of, dense_strides, is_dense
 from convtune.core.problem import Problem, Shape
@@ -27,17 +27,17 @@ from convtune.launch.program import Offset, Slot, relocated
 from convtune.runtime.executable import Executable
 from convtune.tuning import reference
 
-BY_SAMPLE = Reductions("sample")
-
 _CHECKED_WORKSPACE = 1 << 20
 _passed: dict[tuple[object, ...], bool] = {}  # By device and binary.
 
 
 class StatisticsCall(NamedTuple):
     input: torch.Tensor
+    statistics: Extent
 
     def check(self) -> None:
         x = self.input
+        arguments.one_of("statistics", self.statistics, EXTENTS[1:])
         if not 3 <= x.dim() <= 5 or x.dtype not in arguments.DTYPES.values():
             raise InvalidProblem(
                 f"input needs 3 to 5 axes and one of {', '.join(arguments.DTYPES)}, "
@@ -50,31 +50,32 @@ class StatisticsCall(NamedTuple):
         if not (x.is_cuda and x.numel()) or settings.mode == "off" or settings.effort == "quick":
             return None
         layout = "channels_last" if x.stride(1) == 1 else "channels_first"
-        problem = _problem(tuple(x.shape), x.dtype, layout, x.device)
+        problem = _problem(tuple(x.shape), x.dtype, layout, x.device, self.statistics)
         if not_on_nvidia(problem) or beyond_kernels(problem, hardware_of(x.device)):
             return None
         with reentrancy.apart():
             return entry_for(problem, x, settings) if is_trusted(problem, settings) else None
 
 
-def empty_statistics(x: torch.Tensor) -> list[torch.Tensor]:
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return [x.new_empty(x.shape[:2], dtype=wide) for _ in ("mean", "variance")]
+def empty_statistics(x: torch.Tensor, extent: Extent) -> list[torch.Tensor]:
+    operands = filter(None, Reductions(extent).operands(x.shape, x.dtype).values())
+    return [x.new_empty(each.shape, dtype=each.dtype) for each in operands]
 
 
-def by_tensor_operations(x: torch.Tensor) -> list[torch.Tensor]:
-    if not x.numel():
-        return [each.fill_(math.nan) for each in empty_statistics(x)]
-    pairs = zip(empty_statistics(x), statistics_of(x, per_sample=True), strict=True)
-    return [dense.copy_(result) for dense, result in pairs]
+def by_tensor_operations(x: torch.Tensor, extent: Extent) -> list[torch.Tensor]:
+    if not (results := empty_statistics(x, extent)) or not x.numel():
+        return [each.fill_(math.nan) for each in results]
+    return list(map(torch.Tensor.copy_, results, statistics_of(x, extent == "sample")))
 
 
-def _problem(shape: Shape, dtype: torch.dtype, layout: str, device: torch.device) -> Problem:
+def _problem(
+    shape: Shape, dtype: torch.dtype, layout: str, device: torch.device, extent: Extent = "sample"
+) -> Problem:
     """A convolution whose result is like the input."""
     weight = (shape[1], *[1] * (len(shape) - 1))
     return Problem(
         shape, weight, groups=shape[1], dtype=dtype, layout=layout, device=device
-    ).replace(reductions=BY_SAMPLE)
+    ).replace(reductions=Reductions(extent))
 
 
 def _plan(problem: Problem, workspace_bytes: int, settings: Settings) -> ProgramPlan:
@@ -124,7 +125,7 @@ def _fault(problem: Problem, settings: Settings) -> str | None:
     noise = torch.randn(problem.input, generator=torch.Generator().manual_seed(0), device="cpu")
     noise[1] += min(0.25 / torch.finfo(problem.dtype).eps, 1000)
     x = problem.empty(problem.input).copy_(noise)
-    got = [each.fill_(math.nan) for each in empty_statistics(x)]
+    got = [each.fill_(math.nan) for each in empty_statistics(x, "sample")]
     extras = dict(zip(("mean", "variance"), got, strict=True))
     _plan(problem, _CHECKED_WORKSPACE, settings).run(Operands(x, x, x, None, extras))
     exact = reference.statistics(x.cpu(), per_sample=True)

@@ -13,9 +13,12 @@ namespace convtune {
 struct Operator {
   std::string miss_handler;
   // A letter for each argument: tensor, list, int, float, bool, string, or n for a number that is
-  // an operand. Capitals may be None, or left out.
+  // an operand. Capitals may be None, or left out. An m, which comes first, is a list of all the
+  // operands. The results are then a list too.
   std::string kinds;
   size_t results;
+
+  bool has_lists() const { return kinds[0] == 'm'; }
 };
 
 // Without enable(), the settings follow the environment from call to call. setenv() gives each
@@ -41,6 +44,10 @@ Signature signature_of(const Operator& op, Arguments arguments) {
       case 'i': signature.add(value.toInt()); break;
       case 'b': case 'B': signature.add(value.toBool()); break;
       case 's': case 'S': signature.add(value.toStringView()); break;
+      case 'm':
+        signature.add(Word(value.toListRef().size()));
+        for (const IValue& tensor : value.toListRef()) signature.add(tensor.toTensor());
+        break;
       default:
         const Arguments list = value.toListRef();
         signature.add(Word(list.size()));
@@ -54,6 +61,7 @@ Signature signature_of(const Operator& op, Arguments arguments) {
 Results follow(const Operator& op, const DispatchEntry& entry, Arguments arguments) try {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::vector<IValue> kept;
+  if (op.has_lists()) return run(entry.steps[0], arrange(entry, arguments[0].toListRef(), kept));
   Results results = run(entry.steps[0], arrange(entry, arguments, kept));
   if (results.size() > op.results) results.resize(op.results);
   return results;
@@ -73,11 +81,12 @@ struct Kernel : c10::OperatorKernel {
     if (const auto entry = table.find(signature)) results = follow(op, *entry, arguments);
     if (results.empty()) {
       const auto answer = ask_python(op.miss_handler.c_str(), arguments.vec());
-      table.remember(signature, answer[op.results]);
-      for (size_t i = 0; i < op.results; ++i) results.push_back(answer[i].toTensor());
+      table.remember(signature, answer.back());
+      for (size_t i = 0; i + 1 < answer.size(); ++i) results.push_back(answer[i].toTensor());
     }
     torch::jit::drop(*stack, op.kinds.size());
-    for (Tensor& result : results) stack->emplace_back(std::move(result));
+    if (op.has_lists()) stack->emplace_back(c10::List<Tensor>(at::TensorList(results)));
+    else for (Tensor& result : results) stack->emplace_back(std::move(result));
   }
 };
 

@@ -126,7 +126,8 @@ Table<DispatchEntry>& table = *new Table<DispatchEntry>;
 
 // The call's results, and then what to remember.
 std::vector<IValue> ask_python(const char* handler, torch::jit::Stack stack) {
-  const auto key = stack[0].toTensor().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  const IValue& first = stack[0].isList() ? stack[0].toListRef().at(0) : stack[0];
+  const auto key = first.toTensor().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
   c10::Dispatcher::singleton().findSchemaOrThrow(handler, "").redispatchBoxed(
       c10::DispatchKeySet(key), &stack);
   return stack[0].toListRef().vec();

@@ -1,4 +1,4 @@
-// What pointwise.cu needs of PTX and of CUDA's library. Like intrinsics.cuh, the tests swap it.
+// What the generated kernels need of PTX and of CUDA's library. Like intrinsics.cuh, the tests swap it.
 
 INLINE float from_other_lane(float value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
 
@@ -14,3 +14,11 @@ INLINE float quick_sine(float x) { return __sinf(x); }
 
 // Out of line, as it is long and seldom needed.
 __device__ __noinline__ float exact_sine(float x) { return sinf(x); }
+
+// Results below 2^-126 are zero, which saves the instructions that scale them.
+INLINE float quick_sigmoid(float x) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
+}

@@ -8,8 +8,6 @@
 //
 // Bound: memory bandwidth. Aim for the time of a plain copy.
 
-#include "activations.cuh"
-
 enum Access { CONTIGUOUS, REPEATED, STRIDED };
 
 struct Operand {
@@ -26,55 +24,7 @@ struct Arguments {
 
 constexpr int VALUES = ITEMS * COUNT;
 
-struct Values {
-  float at[VALUES];
-
-  INLINE Values() {}
-  INLINE Values(float number) {
-#pragma unroll
-    for (int i = 0; i < VALUES; ++i) at[i] = number;
-  }
-};
-
-#define EACH(result)                                                    \
-  {                                                                     \
-    Values made;                                                        \
-    _Pragma("unroll") for (int i = 0; i < VALUES; ++i) made.at[i] = result; \
-    return made;                                                        \
-  }
-#define UNARY(name, result) INLINE Values name(const Values& x) EACH(result)
-#define BINARY(name, result) INLINE Values name(const Values& x, const Values& y) EACH(result)
-#define X x.at[i]
-#define Y y.at[i]
-
-INLINE float quotient(float x, float y) { return IS_PRECISE ? x / y : quick_quotient(x, y); }
-
-INLINE float sine(float x) {
-  if (IS_PRECISE || !(fabsf(x) < 1e6f)) return exact_sine(x);
-  const float turns = __fadd_rn(fmaf(x, 0.15915494f, WHOLE), -WHOLE);
-  const float angle = fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, x));
-  return fabsf(angle) < 0.01f ? angle : quick_sine(angle);
-}
-
-// Never a fused multiply-add: a * b - a * b must be zero, as it is in PyTorch.
-BINARY(operator+, __fadd_rn(X, Y))
-BINARY(operator-, __fadd_rn(X, -Y))
-BINARY(operator*, __fmul_rn(X, Y))
-BINARY(operator/, quotient(X, Y))
-BINARY(greater, at_least(X, Y))
-BINARY(lesser, at_most(X, Y))
-UNARY(operator-, -X)
-UNARY(absolute, fabsf(X))
-UNARY(root, sqrtf(X))
-UNARY(inverse_root, rsqrtf(X))
-UNARY(exponential, expf(X))
-UNARY(logarithm, logf(X))
-UNARY(sine, sine(X))
-UNARY(cosine, cosf(X))
-UNARY(hyperbolic_tangent, tanhf(X))
-BINARY(elu, X > 0 ? X : Y * expm1f(X))
-UNARY(rounded, widen(narrow(X, 0.0f), 0))
-template <class Activation> BINARY(activated, Activation::of(X, Y))
+#include "values.cuh"
 
 struct Thread {
   const Arguments& args;
@@ -134,14 +84,8 @@ struct Thread {
     constexpr bool IS_REPEATED = ACCESS[INDEX] == REPEATED;
 #pragma unroll
     for (int i = 0; i < (IS_REPEATED ? 1 : VALUES); i += STEP) {
-      unsigned words[4];
-#pragma unroll
-      for (int j = 0; j < STEP; j += 4 / SIZE) {
-        if constexpr (SIZE == 4) words[j] = __float_as_uint(values.at[i + j]);
-        else words[j / 2] = narrow(values.at[i + j], STEP > 1 ? values.at[i + j + 1] : 0.0f);
-      }
       const bool is_own = exists[i / COUNT] && !(IS_REPEATED && place[0]);
-      if (is_own) store_words<STEP * SIZE>(address<INDEX>(i / COUNT, i % COUNT), words);
+      if (is_own) store_values<STEP, SIZE>(address<INDEX>(i / COUNT, i % COUNT), values.at + i);
     }
   }
 

@@ -21,6 +21,15 @@ def is_training(graph: Graph) -> bool:
     return any("tangents" in node.name for node in graph.find_nodes(op="placeholder"))
 
 
+def backward_nodes(graph: Graph) -> set[Node]:
+    """Those that depend on a result's gradient."""
+    found = {node for node in graph.find_nodes(op="placeholder") if "tangents" in node.name}
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 def mark_boundaries(graph: Graph) -> None:
     # Without a backward pass, a checkpoint means nothing.
     keys = ("ac_graph_id", "recompute") if is_training(graph) else ()
@@ -41,7 +50,10 @@ def _only_reads(node: Node) -> bool:
     return node.op == "call_function" and not node.is_impure()
 
 
-def feeds_a_later_checkpoint(node: Node) -> bool:
-    """Whether the partitioner will save this value of one checkpoint, as the input of another."""
-    readers = (user for user in node.users if nodes.calls(user, boundary))
-    return "ac_graph_id" in node.meta and any("ac_graph_id" in user.meta for user in readers)
+def must_be_saved(node: Node) -> bool:
+    """Whether the partitioner will save this value of a checkpoint: for another, or for a hook."""
+    readers = [user for user in node.users if nodes.calls(user, boundary)]
+    is_hooked = bool(readers and node.meta.get("has_backward_hook"))
+    return "ac_graph_id" in node.meta and (
+        is_hooked or any("ac_graph_id" in x.meta for x in readers)
+    )

@@ -17,6 +17,8 @@ from convtune.core.layouts import (
     strides_in_order,
     with_strides,
 )
+from convtune.integrations.torch import operators
+from convtune.integrations.torch.dispatch import settings_in_force
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.boundaries import boundary, is_training
 from convtune.integrations.torch.graph.builder import Builder, like, trace
@@ -24,6 +26,7 @@ from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
 from convtune.integrations.torch.graph.nodes import aten, prims
 from convtune.integrations.torch.graph.rewrite import rewrite
+from convtune.integrations.torch.graph.scheduler import schedule
 from convtune.integrations.torch.graph.simplify import source_of_view
 from convtune.runtime import state
 
@@ -56,16 +59,23 @@ def with_pass(config: Mapping[str, Any], always: bool) -> dict[str, Any]:
     """
     setting = functools.partial(inductor_internals.setting, config)
     name = "joint_custom_pre_pass"  # Earlier than freezing, which then folds the new filters.
-    own = _Pass(setting(name), trains=always or any(map(setting, _BYPASSING)))
+    settings = settings_in_force()
+    own = _Pass(
+        setting(name),
+        trains=always or any(map(setting, _BYPASSING)),
+        schedules=settings.mode != "off"
+        and settings.effort != "quick"
+        and not setting("emulate_precision_casts"),
+    )
     return {**config, name: own}
 
 
 class _Pass(inductor_internals.CustomGraphPass):
-    def __init__(self, earlier: Any, trains: bool) -> None:
+    def __init__(self, earlier: Any, trains: bool, schedules: bool) -> None:
         self._earlier = (
             list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
         )
-        self._trains = trains
+        self._trains, self._schedules = trains, schedules
 
     def __call__(self, graph: Graph) -> None:
         for each in self._earlier:
@@ -74,13 +84,20 @@ class _Pass(inductor_internals.CustomGraphPass):
         if convolutions and (self._trains or not is_training(graph)):
             mode = torch_internals.fake_mode_of(like(convolutions[0]))
             rewrite(graph, for_inductor=True)
-            lower_in_place(graph, _layouts(graph))
+            layouts = _layouts(graph)
+            if (
+                self._schedules
+                and is_training(graph)
+                and set(layouts.values()) == {"channels_last"}
+            ):
+                schedule(graph)
+            lower_in_place(graph, layouts)
             _trace_again(graph, mode)
 
     def uuid(self) -> Any:
         """Inductor's cache skips passes. None turns it off, as the user's pass would have."""
         theirs = [getattr(each, "uuid", lambda: None)() for each in self._earlier]
-        return None if None in theirs else (_sources(), self._trains, *theirs)
+        return None if None in theirs else (_sources(), self._trains, self._schedules, *theirs)
 
 
 @functools.cache
@@ -113,8 +130,8 @@ def _trace_again(graph: Graph, mode: Any) -> None:
             nodes.replace(node, node.all_input_nodes[0])
         elif nodes.calls(node, with_strides, in_order):
             changed.add(_spell_out_copy(node))
-        elif nodes.calls(node, *SHORTCUTS):
-            node.target = SHORTCUTS[node.target]  # type: ignore[index]
+        elif nodes.calls(node, *SHORTCUTS, operators.run_formula):
+            node.target = SHORTCUTS.get(node.target, node.target)  # type: ignore[arg-type]
             trace(node, mode)
             inductor_internals.require_strides(node)
             changed.add(node)

@@ -36,10 +36,11 @@ class Layer:
     side_scale: float = 0.0
     activation: str = "none"
     negative_slope: float = 0.0
+    prologue: tuple[str, float] | None = None  # Its activation and slope. It excludes an epilogue.
 
 
 class Operands(NamedTuple):
-    """A layer node's arguments. `scales` replaces `scale`; only a forward layer has no `shape`."""
+    """A layer node's arguments. `scales` replaces `scale`; a plain forward layer has no `shape`."""
 
     a: Value
     b: Value
@@ -47,6 +48,8 @@ class Operands(NamedTuple):
     side: Value = None
     scales: Value = None
     shape: Any = None
+    source_scale: Value = None
+    source_shift: Value = None
 
 
 def fused_layer(*operands: Any) -> torch.Tensor:
@@ -60,6 +63,14 @@ def layers_of(graph: Graph) -> dict[Node, Layer]:
 
 def operands_of(node: Node) -> Operands:
     return Operands(*node.args)
+
+
+def image_shapes(graph: Graph) -> set[str]:
+    """Of what layers read and write. Another tensor's second axis need not be its channels."""
+    layers = [
+        node for node, layer in layers_of(graph).items() if layer.direction != "backward_filter"
+    ]
+    return {nodes.shape_key(each) for node in layers for each in (node, operands_of(node).a)}
 
 
 def add_layer(before: Node, layer: Layer, operands: Operands, like: torch.Tensor) -> Node:

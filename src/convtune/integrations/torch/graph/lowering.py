@@ -9,7 +9,7 @@ from convtune.core.layouts import Layout, in_layout, memory_order
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.attention import replace_wide_attention
-from convtune.integrations.torch.graph.boundaries import feeds_a_later_checkpoint
+from convtune.integrations.torch.graph.boundaries import must_be_saved
 from convtune.integrations.torch.graph.builder import like
 from convtune.integrations.torch.graph.layer import Layer, layers_of, operands_of
 from convtune.integrations.torch.graph.regions import fuse_regions
@@ -18,6 +18,7 @@ from convtune.integrations.torch.graph.simplify import arranged
 # Each function skips some of its operator's host time.
 SHORTCUTS = {
     operators.call_convolve: operators.convolve,
+    operators.call_convolve_prologue: operators.convolve_prologue,
     operators.call_convolve_statistics: operators.convolve_statistics,
     operators.call_fused_conv_inference: operators.fused_conv_inference,
     operators.call_fused_conv_statistics: operators.fused_conv_statistics,
@@ -38,7 +39,7 @@ def lower_in_place(graph: Graph, layouts: dict[Node, Layout]) -> None:
     """A layer's call keeps its `meta`."""
     made: dict[tuple[Node, Layout], Node] = {}
     for node, layout in layouts.items():
-        a, b, bias, side, _, _ = operands_of(node)
+        a, b, bias, side, *_ = operands_of(node)
         for operand in filter(None, (a, b, side)):
             if layouts.get(operand) != layout:
                 if (operand, layout) not in made:
@@ -63,42 +64,48 @@ def _arrange(operand: Node, first_user: Node, layout: Layout) -> Node:
 
 
 def _call_operator(node: Node, layer: Layer, layout: Layout) -> None:
-    a, b, bias, side, scales, shape = operands_of(node)
+    a, b, bias, side, scales, shape, *affine = operands_of(node)
     window = (layer.stride, layer.low, layer.high, layer.dilation, layer.groups)
-    last = layout == "channels_last"
-    targets: tuple[Any, Any]
-    if layer.direction == "forward":
+    last, question = layout == "channels_last", _question_for(node)
+    algorithm, insist, vectored = None, True, False
+    if layer.direction == "forward" and layer.prologue is None:
         factors = (layer.scale, scales, layer.side_scale, None)
-        node.args = (
-            a,
-            b,
-            bias,
-            side,
-            *factors,
-            *window,
-            layer.activation,
-            layer.negative_slope,
-            last,
-        )
-        targets = operators.call_fused_conv_inference, operators.call_fused_conv_statistics
+        epilogue = (layer.activation, layer.negative_slope)
+        node.args = (a, b, bias, side, *factors, *window, *epilogue, last)
+        node.target = operators.call_fused_conv_inference
+        if question:
+            node.args += (algorithm, vectored)
+            node.target = operators.call_fused_conv_statistics
     else:
-        algorithm, insist = None, True
         node.args = (a, b, bias, layer.direction, shape, *window, last, algorithm, insist)
-        targets = operators.call_convolve, operators.call_convolve_statistics
-    asking = [user for user in node.users if nodes.calls(user, operators.statistics)]
-    if feeds_a_later_checkpoint(node):  # PyTorch saves that only if it is an operator's one result.
-        asking = []
-    node.target = targets[bool(asking)]
-    if asking:
-        others, (question,) = [user for user in node.users if user not in asking], asking
-        node.meta["val"] = (like(node), *like(question))
-        out = nodes.add_call(node, operator.getitem, node, 0, like=like(node)[0])
-        node.append(out)
-        for user in others:
-            user.replace_input_with(node, out)
-        for answer in list(question.users):
-            index: Any = answer.args[1]
-            answer.args = (node, 1 + index)
+        node.target = operators.call_convolve
+        if layer.prologue or question:
+            node.args += (*affine, *(layer.prologue or ("none", 0.0)))
+            node.target = (
+                operators.call_convolve_statistics if question else operators.call_convolve_prologue
+            )
+    if question:
+        _take_answers(node, question)
+
+
+def _question_for(node: Node) -> Node | None:
+    """A call for the statistics of the layer's result, which the layer can return instead."""
+    if must_be_saved(node):  # PyTorch saves that only if it is an operator's one result.
+        return None
+    return next((user for user in node.users if nodes.calls(user, operators.statistics)), None)
+
+
+def _take_answers(node: Node, question: Node) -> None:
+    others = [user for user in node.users if user is not question]
+    node.args += question.args[1:]
+    node.meta["val"] = (like(node), *like(question))
+    out = nodes.add_call(node, operator.getitem, node, 0, like=like(node)[0])
+    node.append(out)
+    for user in others:
+        user.replace_input_with(node, out)
+    for answer in list(question.users):
+        index: Any = answer.args[1]
+        answer.args = (node, 1 + index)
 
 
 def copy_of(graph: Graph) -> Graph:

@@ -83,6 +83,16 @@ def same(first: Any, second: Any) -> bool:
     return bool(symbolic_shapes.statically_known_true(first == second))
 
 
+def shape_key(node: Node) -> str:
+    """Equal for shapes that are spelled alike. Hashing a symbolic size would add a guard."""
+    return str(tuple(node.meta["val"].shape))
+
+
+def sizes_of(fake: torch.Tensor) -> list[int]:
+    """For a reshape, with -1 for a symbolic one."""
+    return [int(size) if is_static([size]) else -1 for size in fake.shape]
+
+
 def example(size: Any) -> int:
     """A size as it was while tracing. Only speed may depend on it."""
     return size if isinstance(size, int) else int(size.node.hint)

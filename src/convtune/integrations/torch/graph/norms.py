@@ -1,11 +1,9 @@
-"""Group and instance norms, as statistics for each channel of each sample and one pointwise pass.
+"""Batch, group and instance norms, as statistics for each channel and one pointwise pass.
 
 A layer can give those statistics along with its result. Groups are then put together from their
 channels, in tensors of a few hundred numbers.
 """
 
-import contextlib
-import functools
 import itertools
 import math
 import operator
@@ -13,25 +11,27 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from convtune.backends.kernels import pointwise
+from convtune.core.fusion import Extent
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
-from convtune.integrations.torch.graph.builder import Builder, Value, like
-from convtune.integrations.torch.graph.layer import layers_of
+from convtune.integrations.torch.graph.builder import Builder, like
+from convtune.integrations.torch.graph.layer import image_shapes, layers_of
 from convtune.integrations.torch.graph.nodes import aten
+from convtune.integrations.torch.graph.ungrouping import groups_in, spread, ungroup
 
 _VARIANCES = (aten.var.correction, aten.var.dim, aten.var_mean.correction, aten.var_mean.dim)
 _DEVIATIONS = (aten.std.correction, aten.std.dim)
 
 _Pair = tuple[Node, Node]  # A mean and a biased variance.
-_Known = dict[Node, _Pair]
+_Known = dict[tuple[Node, Extent], _Pair]
 
 
 class _Grouping(NamedTuple):
     image: Node
     groups: int
+    extent: Extent = "sample"
 
 
 def share_statistics(graph: Graph) -> None:
@@ -54,10 +54,8 @@ def share_statistics(graph: Graph) -> None:
         if len(known) > count:  # The means that are left may come before the new statistics.
             means.clear()
     nodes.prune(graph)
-    for node in list(graph.nodes) if known else ():
-        if nodes.calls(node, *nodes.RESHAPES) and (out := nodes.traced(node)) is not None:
-            _ungroup(node, out)
-    nodes.prune(graph)
+    if known:
+        ungroup(graph, image_shapes(graph) | {nodes.shape_key(image) for image, _ in known})
 
 
 def _is_image(node: Any) -> bool:
@@ -78,7 +76,7 @@ def _spell_out(node: Node, known: _Known) -> None:
         return
     mean, variance = _group_statistics(build, _Grouping(x, groups), known)
     factor = build(aten.rsqrt.default, build.plus(variance, given["eps"]))
-    mean, factor = (_spread(build, each, groups, like(x)) for each in (mean, factor))
+    mean, factor = (spread(build, each, groups, like(x)) for each in (mean, factor))
     y = build.times(build(aten.sub.Tensor, x, mean), factor)
     for name, apply in (("weight", build.times), ("bias", build.plus)):
         if (vector := given[name]) is not None:
@@ -87,52 +85,41 @@ def _spell_out(node: Node, known: _Known) -> None:
     nodes.replace(node, build.cast(y, like(node).dtype))
 
 
-def _spread(build: Builder, by_group: Value, groups: int, image: torch.Tensor) -> Value:
-    """An entry for each channel, shaped to broadcast over the image."""
-    channels = int(image.shape[1])
-    if groups < channels:
-        by_group = build.reshape(by_group, -1, groups, 1)
-        each = build(aten.expand.default, by_group, [-1, groups, channels // groups])
-        by_group = build(aten.clone.default, each, memory_format=torch.contiguous_format)
-    return build.reshape(by_group, -1, channels, *[1] * (image.dim() - 2))
-
-
 def _group_statistics(build: Builder, grouping: _Grouping, known: _Known) -> _Pair:
-    """In float32, of shape (batch, groups, 1)."""
+    """In float32, of shape (batch or 1, groups, 1)."""
     shape = (-1, grouping.groups, int(like(grouping.image).shape[1]) // grouping.groups)
-    by_channel = _channel_statistics(build, grouping.image, known)
+    by_channel = _channel_statistics(build, grouping.image, grouping.extent, known)
     means, variances = (build.reshape(each, *shape) for each in by_channel)
     if shape[2] == 1:
         return means, variances
     mean = build(aten.mean.dim, means, [2], True)
     distance = build(aten.sub.Tensor, means, mean)
-    spread = build.plus(variances, build.times(distance, distance))
-    return mean, build(aten.mean.dim, spread, [2], True)
+    squares = build.plus(variances, build.times(distance, distance))
+    return mean, build(aten.mean.dim, squares, [2], True)
 
 
-def _channel_statistics(build: Builder, x: Node, known: _Known) -> _Pair:
+def _channel_statistics(build: Builder, x: Node, extent: Extent, known: _Known) -> _Pair:
     while (narrow := nodes.cast_source(x)) and like(narrow).itemsize < like(x).itemsize:
         x = narrow
-    if x not in known:
-        if shifted := _as_shifted(x):
-            mean, variance = _channel_statistics(build, shifted[0], known)
-            known[x] = (
-                build.plus(mean, build.reshape(shifted[1], -1, int(like(x).shape[1]))),
-                variance,
-            )
-        elif _joins_channels(x):
-            parts = [_channel_statistics(build, part, known) for part in x.all_input_nodes]
-            means, variances = map(list, zip(*parts, strict=True))
-            known[x] = build(aten.cat.default, means, 1), build(aten.cat.default, variances, 1)
-        else:
-            both = build(operators.statistics, x)
-            known[x] = build(operator.getitem, both, 0), build(operator.getitem, both, 1)
-    return known[x]
+    if (x, extent) in known:
+        return known[x, extent]
+    if extent == "sample" and (shifted := _as_shifted(x)):
+        mean, variance = _channel_statistics(build, shifted[0], extent, known)
+        mean = build.plus(mean, build.reshape(shifted[1], -1, int(like(x).shape[1])))
+    elif _joins_channels(x):
+        parts = [_channel_statistics(build, part, extent, known) for part in x.all_input_nodes]
+        mean, variance = (
+            build(aten.cat.default, list(each), -1) for each in zip(*parts, strict=True)
+        )
+    else:
+        both = build(operators.statistics, x, extent)
+        mean, variance = (build(operator.getitem, both, index) for index in range(2))
+    return known.setdefault((x, extent), (mean, variance))
 
 
 def _as_shifted(x: Node) -> _Pair | None:
     """An image and what is added to each of its channels, such as a time embedding."""
-    if not nodes.calls(x, aten.add.Tensor) or x.kwargs or len(x.users) > 1:
+    if not nodes.calls(x, aten.add.Tensor) or x.kwargs:
         return None
     whole = like(x).shape
     by_channel = [whole[1], *[1] * (len(whole) - 2)]
@@ -177,12 +164,14 @@ def _grouping(view: Any, axes: Any, least_rank: int) -> _Grouping | None:
     reduced = {axis % fake.dim() for axis in axes}
     long = [axis for axis, size in enumerate(fake.shape) if not nodes.same(size, 1)]
     kept = [axis for axis in long if axis not in reduced]
+    if kept == [1] and long[0] == 0 and len(long) > 2 and fake.dim() >= least_rank:
+        return _Grouping(view, int(fake.shape[1]), "channel") if _is_image(view) else None
     if kept != long[: len(kept)] or kept == long:
         return None
     count, found = math.prod(fake.shape[axis] for axis in kept), None
     while nodes.traced(view) is not None:
         is_image = _is_image(view) and like(view).dim() >= least_rank
-        if is_image and (groups := _groups_in(count, like(view))):
+        if is_image and (groups := groups_in(count, like(view))):
             found = _Grouping(view, groups)
         source = nodes.cast_source(view)
         is_widened = source is not None and like(source).itemsize < like(view).itemsize
@@ -192,19 +181,13 @@ def _grouping(view: Any, axes: Any, least_rank: int) -> _Grouping | None:
     return found
 
 
-def _groups_in(count: Any, image: torch.Tensor) -> int | None:
-    """The groups of a sample, if the whole image has `count` groups of whole channels."""
-    groups = nodes.example(count) // nodes.example(image.shape[0])
-    is_whole = groups and int(image.shape[1]) % groups == 0
-    return groups if is_whole and nodes.same(count, groups * image.shape[0]) else None
-
-
 def _replace_variance(
     node: Node, grouping: _Grouping, correction: Any, known: _Known, means: list[Node]
 ) -> None:
     """`means` are earlier nodes with the same groups' means."""
     is_pair = not torch.is_tensor(like(node))
-    result, space = like(node)[0] if is_pair else like(node), like(grouping.image).shape[1:]
+    result = like(node)[0] if is_pair else like(node)
+    space = like(grouping.image).shape[grouping.extent == "sample" :]
     if not _can_replace(result) or isinstance(correction, Node):
         return
     if correction and not nodes.is_static(space):
@@ -221,7 +204,7 @@ def _replace_variance(
     if is_pair:
         wanted = {user: mean if user.args[1] else variance for user in node.users}
     for old, new in (wanted | dict.fromkeys(means, mean)).items():
-        made = build.cast(build.reshape(new, *_sizes_of(like(old))), like(old).dtype)
+        made = build.cast(build.reshape(new, *nodes.sizes_of(like(old))), like(old).dtype)
         if "pinned" in old.meta:  # Or two outputs could share their memory.
             made = build(aten.clone.default, made)
         old.replace_all_uses_with(made)
@@ -229,44 +212,4 @@ def _replace_variance(
 
 def _can_replace(result: torch.Tensor) -> bool:
     """Statistics are float32, and a reshape can work out only one size."""
-    return result.itemsize <= 4 and _sizes_of(result).count(-1) <= 1
-
-
-def _sizes_of(fake: torch.Tensor) -> list[int]:
-    return [int(size) if nodes.is_static([size]) else -1 for size in fake.shape]
-
-
-def _ungroup(back: Node, image: torch.Tensor) -> None:
-    """Normalises the image itself, as the view of its groups has no channels-last form."""
-    build, grouped = Builder(back), nodes.traced(back.args[0])
-
-    @functools.cache
-    def rebuilt(node: Node) -> Any:
-        if (fake := nodes.traced(node)) is None or fake.dim() != grouped.dim():
-            raise LookupError
-        if not nodes.same(fake.shape, grouped.shape):
-            return _by_channel(build, node, grouped, image)
-        if nodes.calls(node, *nodes.RESHAPES):
-            source = node.all_input_nodes[0]
-            if nodes.traced(source) is not None and nodes.same(like(source).shape, image.shape):
-                return source
-        if not (nodes.is_pointwise(node) or nodes.cast_source(node)) or nodes.is_random(node):
-            raise LookupError
-        args, kwargs = map_arg((node.args, node.kwargs), rebuilt)
-        # A memory format is for one rank, which the image need not have.
-        return build(node.target, *args, **{k: kwargs[k] for k in kwargs if k != "memory_format"})
-
-    if grouped is not None and _is_image(back) and len(back.all_input_nodes[0].users) == 1:
-        with contextlib.suppress(LookupError):
-            back.replace_all_uses_with(rebuilt(back.all_input_nodes[0]))
-
-
-def _by_channel(build: Builder, node: Node, grouped: torch.Tensor, image: torch.Tensor) -> Value:
-    """What broadcasts over the groups' view, shaped to broadcast over the image."""
-    shape = like(node).shape
-    length = max((i + 1 for i, size in enumerate(shape) if not nodes.same(size, 1)), default=1)
-    groups = _groups_in(math.prod(grouped.shape[:length]), image)
-    is_shared = nodes.same(shape[0], 1) and nodes.same(grouped.shape[0], image.shape[0])
-    if not groups or not nodes.same(shape[is_shared:length], grouped.shape[is_shared:length]):
-        raise LookupError
-    return _spread(build, node, groups, image)
+    return result.itemsize <= 4 and nodes.sizes_of(result).count(-1) <= 1

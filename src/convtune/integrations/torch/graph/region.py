@@ -20,13 +20,12 @@ from convtune.core.lru import LRUCache
 from convtune.integrations.torch.dispatch import Buffer, settings_in_force
 from convtune.integrations.torch.graph import formulas, nodes
 from convtune.integrations.torch.graph.joins import JOINS, Join, Placed
-from convtune.launch import driver
 from convtune.launch.program import Program, execute_on
+from convtune.tuning.reference import is_about_as_near
 
 Tensors = tuple[torch.Tensor, ...]
 
 _CORNER = 3  # Places on each axis.
-_FLOAT32_ERROR = 1e-5
 
 
 class _Prepared(NamedTuple):
@@ -146,7 +145,7 @@ class Region:
             )
             for x in self._outputs
         ]
-        program = _program(list(filter(None, launches)), inputs[0].device, folder)
+        program = loading.program(list(filter(None, launches)), inputs[0].device, folder)
         return _Prepared(buffers, results, program)
 
     def _shape_of(self, node: Node, whole: Sequence[int]) -> list[int]:
@@ -168,7 +167,7 @@ class Region:
                 for xs in (inputs, results)
             )
             exact, theirs = self._evaluate(sample, True), self._evaluate(sample, False)
-            verdicts += map(_is_near, got, exact, theirs)
+            verdicts += map(is_about_as_near, got, exact, theirs)
         return None if torch.stack(verdicts).all() else "their kernel differs from float64"
 
     def _evaluate(self, corners: Sequence[torch.Tensor], is_wide: bool) -> list[torch.Tensor]:
@@ -207,15 +206,3 @@ def _order(tensor: torch.Tensor) -> Sequence[int]:
     own = layouts.order_of(tensor.shape, [step or 2**62 for step in tensor.stride()])
     usual = (layouts.memory_order(tensor.dim(), layout) for layout in layouts.LAYOUTS)
     return next((order for order in usual if long(order) == long(own)), own)
-
-
-def _program(launches: Sequence[Launch], device: torch.device, folder: Path) -> Program:
-    opening, closing = driver.context_calls(device.index)
-    calls = (call for each in launches for call in loading.calls(each, device, folder))
-    return Program([*opening, *calls], closing)
-
-
-def _is_near(got: torch.Tensor, exact: torch.Tensor, theirs: torch.Tensor) -> Any:
-    is_finite, limits = exact.isfinite() & theirs.isfinite(), torch.finfo(got.dtype)
-    ours, other, size = (x.where(is_finite, 0).norm() for x in (got - exact, theirs - exact, exact))
-    return ours <= 4 * other + max(limits.eps, _FLOAT32_ERROR) * size + limits.smallest_normal

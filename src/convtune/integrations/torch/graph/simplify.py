@@ -78,11 +78,11 @@ def _respell_batch_norm(result: Node) -> None:
 
 def drop_copies(graph: Graph) -> None:
     """Drops clones, aliases (eval-mode dropout is one) and whatever else changes no value."""
-    written = {_owner(n.args[0]) for n in graph.nodes if _writes(n) and isinstance(n.args[0], Node)}
+    changing = changing_nodes(graph)
     for node in reversed(graph.nodes):
         # A pinned copy stays: without it, an output could share an input's memory.
         source = None if "pinned" in node.meta else _source_of_needless_copy(node)
-        if source is not None and _owner(source) not in written:
+        if source is not None and source not in changing:
             nodes.replace(node, source)
     nodes.prune(graph)
 
@@ -90,12 +90,14 @@ def drop_copies(graph: Graph) -> None:
 def _source_of_needless_copy(node: Node) -> Node | None:
     if nodes.calls(node, aten.alias.default, aten.detach.default):
         return node.all_input_nodes[0]
-    if nodes.calls(node, *nodes.RESHAPES, aten.slice.Tensor, aten.type_as.default):
-        before, after = nodes.traced(node.args[0]), nodes.traced(node)
+    if nodes.calls(
+        node, *nodes.RESHAPES, aten.slice.Tensor, aten.type_as.default, aten.copy.default
+    ):
+        given: Any = node.args[node.target is aten.copy.default]
+        before, after = nodes.traced(given), nodes.traced(node)
         if before is None or after is None or not nodes.same(before.shape, after.shape):
             return None
-        is_idle = (before.dtype, before.device) == (after.dtype, after.device)
-        return node.all_input_nodes[0] if is_idle else None
+        return given if (before.dtype, before.device) == (after.dtype, after.device) else None
     if nodes.calls(node, aten.mul.Tensor, aten.div.Tensor):
         before = nodes.traced(node.args[0])
         is_idle = bool(node.args[1] == 1 and before is not None and before.is_floating_point())
@@ -111,6 +113,12 @@ def _source_of_needless_copy(node: Node) -> Node | None:
         return None
     first, middle, last = (nodes.traced(each).dtype for each in (source, wide, node))
     return source if first == last and middle.itemsize > first.itemsize else None
+
+
+def changing_nodes(graph: Graph) -> set[Node]:
+    """Those whose memory the graph writes to."""
+    written = {_owner(n.args[0]) for n in graph.nodes if _writes(n) and isinstance(n.args[0], Node)}
+    return {node for node in graph.nodes if written and _owner(node) in written}
 
 
 def _writes(node: Node) -> bool:

@@ -38,7 +38,7 @@ def _is_plain(node: Node) -> bool:
     """Whether it is a forward layer with constant weights."""
     if "layer" not in node.meta or node.meta["layer"].direction != "forward":
         return False
-    _, weight, bias, _, scales, _ = operands_of(node)
+    _, weight, bias, _, scales, *_ = operands_of(node)
     return all(each is None or nodes.is_constant(each) for each in (weight, bias, scales))
 
 

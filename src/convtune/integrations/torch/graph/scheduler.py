@@ -1,0 +1,340 @@
+"""Makes kernels of the pointwise operations and the sums over pixels in a training graph.
+
+Norms, activations, residuals and their gradients are all of those kinds. They are bound by memory
+traffic, so a value is stored only if something else needs it in memory, or if computing it again
+would read more. In the backward pass, a normalised and activated image is computed again from the
+norm's input, and so is not saved.
+"""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from convtune.core.formula import Formula, Result
+from convtune.core.layouts import memory_order
+from convtune.integrations.torch import operators
+from convtune.integrations.torch.graph import expressions, nodes
+from convtune.integrations.torch.graph.boundaries import backward_nodes, must_be_saved
+from convtune.integrations.torch.graph.builder import Builder, like
+from convtune.integrations.torch.graph.expressions import Expression, Use, operation_of
+from convtune.integrations.torch.graph.layer import image_shapes
+from convtune.integrations.torch.graph.nodes import aten
+from convtune.integrations.torch.graph.simplify import arranged, changing_nodes
+
+_FEWEST_CHANNELS = 8
+_LOOKAHEAD = 8  # Later results that may join a kernel.
+_MOST_SUMS = 4
+_REDUCTIONS: dict[object, Any] = {aten.sum.dim_IntList: "sum", aten.mean.dim: "mean"}
+
+
+@dataclass
+class _Kernel:
+    """It runs where its first result was computed."""
+
+    results: list[Node]
+    loaded: set[Node] = field(default_factory=set)  # The stored images that it takes as inputs.
+    repeated: dict[Node, list[Node]] = field(default_factory=dict)  # With the layers that wait.
+
+
+def schedule(graph: Graph) -> None:
+    _Scheduler(graph).run()
+    nodes.prune(graph)
+
+
+class _Scheduler:
+    """Plans all kernels on the graph as it is, and only then changes it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._order = {node: float(index) for index, node in enumerate(graph.nodes)}
+        self._backward, self._changing = backward_nodes(graph), changing_nodes(graph)
+        self._inner, self._sums = _candidates(graph, self._changing)
+        self._needed = _needed_in_memory(self._inner, self._sums)
+        self._pending = dict.fromkeys(x for x in graph.nodes if x in self._needed | self._sums)
+        self._stored: set[Node] = set()
+        self._sources: dict[Node, Node] | None = None  # Of the images that are computed again.
+        self._repeated: set[Node] = set()
+        self._arranged: dict[Node, Node] = {}
+
+    def run(self) -> None:
+        kernels = []
+        while self._pending:
+            kernels.append(self._plan(next(iter(self._pending))))
+        made = dict(pair for kernel in kernels for pair in self._emit(kernel))
+        for old, new in made.items():
+            old.replace_all_uses_with(new)
+
+    def _plan(self, first: Node) -> _Kernel:
+        is_backward = first in self._backward
+        if is_backward and self._sources is None:
+            self._sources = self._cheap_images()
+        kernel, images = _Kernel([]), set[Node]()
+        for result in [*itertools.islice(self._pending, _LOOKAHEAD)]:
+            inputs = self._inputs([self._image_of(result)], is_backward)
+            if result is first or self._can_join(result, inputs, kernel, images):
+                kernel.results.append(result)
+                images |= {each.node for each in inputs if each.extents is None}
+                del self._pending[result]
+        kernel.loaded = images
+        self._store_costly_values(kernel)
+        self._stored.update(each for each in kernel.results if each not in self._sums)
+        for each in kernel.results:
+            self._order[each] = min(self._order[each], self._order[first])
+        if is_backward:
+            self._repeat_for_filter_gradients(kernel)
+        return kernel
+
+    def _image_of(self, result: Node) -> Node:
+        return result.all_input_nodes[0] if result in self._sums else result
+
+    def _is_input(self, use: Use, is_backward: bool) -> bool:
+        node = use.node
+        if use.extents is not None:
+            return node in self._sums or not self._changing.isdisjoint(node.all_input_nodes)
+        is_cheap = is_backward and node in (self._sources or {})
+        return node not in self._inner or (node in self._stored and not is_cheap)
+
+    def _walk(self, images: Iterable[Node], is_backward: bool) -> Iterable[tuple[Use, Any]]:
+        return expressions.walk(map(Use, images), lambda use: self._is_input(use, is_backward))
+
+    def _inputs(self, images: Iterable[Node], is_backward: bool) -> list[Use]:
+        return [use for use, operands in self._walk(images, is_backward) if operands is None]
+
+    def _can_join(
+        self, result: Node, inputs: list[Use], kernel: _Kernel, images: set[Node]
+    ) -> bool:
+        """A sum may read one more image, as it does not make anything live for longer."""
+        first, own = kernel.results[0], {each.node for each in inputs if each.extents is None}
+        if (result in self._backward) != (first in self._backward) or own.isdisjoint(images):
+            return False
+        if any(
+            self._order[each.node] >= self._order[first]
+            for each in inputs
+            if each.node not in images
+        ):
+            return False
+        if result in self._sums:
+            return sum(each in self._sums for each in kernel.results) < _MOST_SUMS
+        return own <= images
+
+    def _store_costly_values(self, kernel: _Kernel) -> None:
+        """Those that later kernels need, if writing and reading moves less than their inputs do."""
+        reads: dict[Node, set[Node]] = {}
+        roots = map(self._image_of, kernel.results)
+        for (node, extents), operands in self._walk(roots, kernel.results[0] in self._backward):
+            if extents is None:
+                images = (x.node for x in operands or [] if isinstance(x, Use) and not x.extents)
+                reads[node] = set().union(*map(reads.get, images)) if operands else {node}  # type: ignore[arg-type]
+        for node in sorted(reads, key=self._order.__getitem__, reverse=True):
+            is_costly = sum(like(x).itemsize for x in reads[node]) > 2 * like(node).itemsize
+            is_new = node in self._inner and node not in {*kernel.results, *self._stored}
+            if is_costly and is_new and _is_worth_storing(node) and self._is_awaited(node, kernel):
+                kernel.results.append(node)
+                self._pending.pop(node, None)
+
+    def _is_awaited(self, node: Node, kernel: _Kernel) -> bool:
+        seen, pending = set[Node](), [node]
+        while pending:
+            for user in pending.pop().users:
+                if user in self._pending:
+                    return True
+                if user in self._inner and user not in {*seen, *kernel.results, *self._stored}:
+                    seen.add(user)
+                    pending.append(user)
+        return False
+
+    def _cheap_images(self) -> dict[Node, Node]:
+        """The forward images that come from a single other, which the backward pass reads anyway."""
+        later = (self._image_of(each) for each in self._pending if each in self._backward)
+        read = {each.node for each in self._inputs(later, False)}
+        sources = {}
+        for node in sorted(self._stored, key=self._order.__getitem__):
+            self._stored.remove(node)
+            images = [each.node for each in self._inputs([node], False) if each.extents is None]
+            self._stored.add(node)
+            if len(images) == 1 and images[0] in read:
+                sources[node] = images[0]
+        return sources
+
+    def _repeat_for_filter_gradients(self, kernel: _Kernel) -> None:
+        """The kernel also writes an image again whose source it reads. Its readers wait for that."""
+        first = kernel.results[0]
+        for node, source in (self._sources or {}).items():
+            if source not in kernel.loaded or node in self._repeated:
+                continue
+            readers = [x for x in node.users if x in self._backward and not self._is_ours(x)]
+            if readers and all("layer" in x.meta for x in readers):
+                waiting = self._descendants(readers, before=first)
+                inputs = self._inputs(map(self._image_of, kernel.results), True)
+                if not any(self._is_ours(x) or x.is_impure() for x in waiting) and (
+                    waiting.isdisjoint(each.node for each in inputs)
+                ):
+                    self._repeated.add(node)
+                    kernel.repeated[node] = sorted(waiting, key=self._order.__getitem__)
+                    for index, each in enumerate(kernel.repeated[node], 1):
+                        self._order[each] = self._order[first] + index / (len(waiting) + 1)
+
+    def _is_ours(self, node: Node) -> bool:
+        return node in self._inner or node in self._sums
+
+    def _descendants(self, roots: list[Node], before: Node) -> set[Node]:
+        found, pending = set[Node](), list(roots)
+        while pending:
+            if (node := pending.pop()) not in found and self._order[node] < self._order[before]:
+                found.add(node)
+                pending += node.users
+        return found
+
+    def _emit(self, kernel: _Kernel) -> Iterator[tuple[Node, Node]]:
+        """Each result's node, and what replaces it."""
+        first, written = kernel.results[0], [*kernel.results, *kernel.repeated]
+
+        def is_input(use: Use) -> bool:
+            if use.extents is None and use.node in self._inner:
+                return use.node in kernel.loaded
+            return self._is_input(use, False)
+
+        expression = Expression(is_input, self._stored.__contains__)
+        results = [
+            Result(expression.add(self._image_of(node)), "float32", _REDUCTIONS[node.target])
+            if node in self._sums
+            else Result(expression.add(node), str(like(node).dtype).removeprefix("torch."))
+            for node in written
+        ]
+        by_sample = any(_keeps_batch(node) for node in written if node in self._sums)
+        formula = Formula(tuple(expression.steps), tuple(results), by_sample).pruned()
+        build, image = Builder(first), like(self._image_of(first))
+        inputs = [self._operand(first, each, image) for each in expression.inputs]
+        call = build.add(operators.run_formula, inputs, str(formula))
+        if any(map(must_be_saved, written)):  # PyTorch ignores that mark on one of several results.
+            call.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        for index, node in enumerate(written):
+            made = build.add(operator.getitem, call, index)
+            if node in kernel.repeated:
+                for reader in [x for x in node.users if x in self._backward and "layer" in x.meta]:
+                    reader.replace_input_with(node, made)
+                continue
+            if node in self._sums:
+                if by_sample and not _keeps_batch(node):
+                    made = build(node.target, made, [0])
+                made = build.cast(
+                    build.reshape(made, *nodes.sizes_of(like(node))), like(node).dtype
+                )
+            yield node, made
+        for node in itertools.chain(*kernel.repeated.values()):
+            first.prepend(node)
+
+    def _operand(self, before: Node, use: Use, image: torch.Tensor) -> Node:
+        node, build = use.node, Builder(before)
+        if use.extents is None:
+            if like(node).dim() < image.dim():
+                node = build.reshape(node, *build.shape(self._image_of(before)))
+            # The gradient of a concatenation is read where it lies.
+            if node in self._inner or nodes.calls(node, aten.slice.Tensor):
+                return node
+            if node not in self._arranged:
+                order = memory_order(image.dim(), "channels_last")
+                self._arranged[node] = arranged(before, node, order)
+            return self._arranged[node]
+        if nodes.traced(node) is None:
+            made = {"dtype": torch.float32, "device": image.device}
+            node = build.add(aten.scalar_tensor.default, node, **made)
+        if use.extents.space:
+            for _ in range(image.dim() - like(node).dim()):
+                node = build(aten.unsqueeze.default, node, 0)
+            return node
+        sizes = -1 if use.extents.batch else 1, int(image.shape[1]) if use.extents.channels else 1
+        return build.reshape(node, *sizes, *[1] * (image.dim() - 2))  # type: ignore[no-any-return]
+
+
+def _candidates(graph: Graph, changing: set[Node]) -> tuple[set[Node], set[Node]]:
+    """The pointwise nodes and the sums. Inductor keeps those that have nothing to do with a sum."""
+    shapes, inner, sums = image_shapes(graph), set[Node](), set[Node]()
+    groups: dict[Node, set[Node]] = {}
+
+    def is_image(node: Any) -> bool:
+        if nodes.traced(node) is None or nodes.shape_key(node) not in shapes:
+            return False
+        _, channels, *space = like(node).shape
+        is_wide = channels >= _FEWEST_CHANNELS and channels % 2 == 0
+        return bool(is_wide) and not nodes.same(math.prod(space), 1)
+
+    def can_read(operand: Any, image: torch.Tensor) -> bool:
+        if expressions.number_of(operand) is not None or operand in inner:
+            return True
+        if not isinstance(operand, Node) or (use := expressions.use_of(operand, image)) is None:
+            return False
+        # Inductor draws random numbers where it needs them, and never stores them.
+        is_drawn = use.extents is None and nodes.is_random(operand)
+        return expressions.is_loadable(operand) and not is_drawn and operand not in changing
+
+    for node in graph.nodes:
+        if nodes.calls(node, *_REDUCTIONS) and is_image(source := node.all_input_nodes[0]):
+            if not _sums_pixels(node) or not can_read(source, like(source)):
+                continue
+            sums.add(node)
+        elif is_image(node) and (operation := operation_of(node)):
+            if not all(can_read(each, like(node)) for each in operation[1]):
+                continue
+            inner.add(node)
+        else:
+            continue
+        near = [groups.setdefault(x, {x}) for x in (node, *filter(is_image, node.all_input_nodes))]
+        largest = max(near, key=len)
+        for group in (each for each in near if each is not largest):
+            largest |= group
+            groups |= dict.fromkeys(group, largest)
+    inner = {node for node in inner if not groups[node].isdisjoint(sums)}
+    return inner, {node for node in sums if _reads_an_image(node.all_input_nodes[0], inner)}
+
+
+def _sums_pixels(node: Node) -> bool:
+    given, image, result = nodes.arguments_of(node), like(node.args[0]), nodes.traced(node)
+    if result is None or not given["dim"] or not expressions.is_loadable(node):
+        return False
+    is_widened = given["dtype"] in (None, image.dtype, torch.float32)
+    axes = {axis % image.dim() for axis in given["dim"]}
+    return is_widened and axes - {0} == set(range(2, image.dim()))
+
+
+def _keeps_batch(node: Node) -> bool:
+    return all(axis % like(node.args[0]).dim() for axis in nodes.arguments_of(node)["dim"])
+
+
+def _reads_an_image(node: Node, inner: set[Node]) -> bool:
+    """A kernel takes its size from one."""
+
+    def is_input(use: Use) -> bool:
+        return use.extents is not None or use.node not in inner
+
+    uses = expressions.walk([Use(node)], is_input)
+    return any(operands is None and use.extents is None for use, operands in uses)
+
+
+def _is_worth_storing(node: Node) -> bool:
+    """A test or a widening is cheaper to repeat on its stored operand."""
+    fake = like(node)
+    is_widening = (source := nodes.cast_source(node)) and like(source).itemsize < fake.itemsize
+    return (
+        fake.dtype != torch.bool and not is_widening and not nodes.calls(node, aten.expand.default)
+    )
+
+
+def _needed_in_memory(inner: set[Node], sums: set[Node]) -> set[Node]:
+    """The values that other nodes read. Inductor computes those that are not worth storing."""
+    needed = set()
+    pending = [x for x in inner if any(user not in inner and user not in sums for user in x.users)]
+    seen = set(pending)
+    for node in pending:
+        if _is_worth_storing(node) and _reads_an_image(node, inner):
+            needed.add(node)
+        else:
+            pending += (more := [x for x in node.all_input_nodes if x in inner and x not in seen])
+            seen.update(more)
+    return needed
