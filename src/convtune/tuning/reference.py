@@ -216,7 +216,7 @@ def _sample_filter_gradient(
 def is_about_as_near(
     got: torch.Tensor, exact: torch.Tensor, theirs: torch.Tensor, rounded: torch.dtype | None = None
 ) -> torch.Tensor:
-    """To the exact result, as PyTorch's is. `rounded` is the narrowest dtype on the way to `got`."""
+    """To the exact result, as PyTorch's is. `rounded` is the narrowest dtype on the way."""
     is_finite, limits = exact.isfinite() & theirs.isfinite(), torch.finfo(rounded or got.dtype)
     ours, other, size = (x.where(is_finite, 0).norm() for x in (got - exact, theirs - exact, exact))
     allowed = 4 * other + max(limits.eps, _FLOAT32_ERROR) * size + limits.smallest_normal

@@ -17,7 +17,7 @@ import torch
 
 from convtune.core import reentrancy, torch_internals
 from convtune.core.errors import InvalidProblem
-from convtune.core.fusion import OPERAND_NAMES, Extent, Prologue, Reductions
+from convtune.core.fusion import EXTENTS, OPERAND_NAMES, Extent, Prologue, Reductions
 from convtune.core.layouts import Layout, alignment_in, channel_sums, dense_strides
 from convtune.core.problem import Direction, Problem
 from convtune.core.settings import Settings
@@ -85,17 +85,13 @@ class ConvolveCall(NamedTuple):
     @property
     def prologue(self) -> Prologue:
         given = [each for each in (self.source_scale, self.source_shift) if each is not None]
-        extents: dict[object, Extent] = {
-            (): "none",
-            (self.a.shape[1:2],) * 2: "channel",
-            (self.a.shape[:2],) * 2: "sample",
-        }
-        if (shapes := tuple(each.shape for each in given)) not in extents:
+        allowed = [[], [self.a.shape[1:2]] * 2, [self.a.shape[:2]] * 2]  # In the order of EXTENTS.
+        if (shapes := [each.shape for each in given]) not in allowed:
             raise InvalidProblem(
                 f"source_scale and source_shift must both have the shape {list(self.a.shape[1:2])} "
                 f"or {list(self.a.shape[:2])}, got {list(map(list, shapes))}"
             )
-        return Prologue(self.activation, extents[shapes], self.negative_slope)
+        return Prologue(self.activation, EXTENTS[allowed.index(shapes)], self.negative_slope)
 
     def empty_result(self) -> torch.Tensor:
         return self.a.new_empty_strided(self.out_shape, dense_strides(self.out_shape, self.layout))

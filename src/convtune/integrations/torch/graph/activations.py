@@ -41,6 +41,26 @@ def activation_after(value: Node, is_decomposed: bool) -> Activation | None:
     return Activation(name, float(given.get("negative_slope", 0.0)), user) if name else None
 
 
+def activation_between(value: Node, end: Node) -> tuple[str, float] | None:
+    """Its name and slope, whatever else uses its steps, and through any casts."""
+    numbers: list[float] = []
+
+    def term(node: Any, steps: int) -> Any:
+        if not isinstance(node, Node):
+            numbers.extend([node] if isinstance(node, int | float) else [])
+            return node
+        if (node := nodes.before_casts(node)) is nodes.before_casts(value):
+            return "x"
+        if not steps or not nodes.is_pointwise(node):
+            return node
+        return (node.target, *(term(each, steps - 1) for each in node.args), *node.kwargs.items())
+
+    found = term(end, _MOST_STEPS)
+    rows = ((name, numbers if row.has_slope else [0.0]) for name, row in ACTIVATIONS.items())
+    pairs = ((name, float(slope)) for name, slopes in rows for slope in slopes)
+    return next((pair for pair in pairs if found == _term_of(*pair)), None)
+
+
 def _decomposed(value: Node) -> Activation | None:
     terms = _terms(value)
     for end in reversed(terms):

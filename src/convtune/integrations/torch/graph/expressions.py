@@ -52,8 +52,11 @@ def operation_of(node: Node) -> tuple[str, list[Any]] | None:
         name, operands = "", operands[:1]
     elif node.target is aten.pow.Tensor_Scalar and node.args[1] == 2:
         name, operands = "mul", operands[:1] * 2
-    elif not nodes.is_pointwise(node) or node.kwargs or called.namespace != "aten" or FUNCTIONS.get(name := _SPELLINGS.get(name, name)) != len(operands):
-        return None
+    else:
+        name = _SPELLINGS.get(name, name)
+        is_known = called.namespace == "aten" and FUNCTIONS.get(name) == len(operands)
+        if not is_known or not nodes.is_pointwise(node) or node.kwargs:
+            return None
     truths = [torch.is_tensor(like(x)) and like(x).dtype == torch.bool for x in operands]
     if name in _TESTS or name.startswith("logical"):
         is_plain = fake.dtype == torch.bool and (not any(truths) if name in _TESTS else all(truths))

@@ -25,6 +25,7 @@ from convtune.integrations.torch.graph.builder import Builder, like, trace
 from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
 from convtune.integrations.torch.graph.nodes import aten, prims
+from convtune.integrations.torch.graph.prologues import absorb_prologues
 from convtune.integrations.torch.graph.rewrite import rewrite
 from convtune.integrations.torch.graph.scheduler import schedule
 from convtune.integrations.torch.graph.simplify import source_of_view
@@ -90,6 +91,7 @@ class _Pass(inductor_internals.CustomGraphPass):
                 and is_training(graph)
                 and set(layouts.values()) == {"channels_last"}
             ):
+                absorb_prologues(graph)
                 schedule(graph)
             lower_in_place(graph, layouts)
             _trace_again(graph, mode)

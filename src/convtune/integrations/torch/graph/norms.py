@@ -55,7 +55,8 @@ def share_statistics(graph: Graph) -> None:
             means.clear()
     nodes.prune(graph)
     if known:
-        ungroup(graph, image_shapes(graph) | {nodes.shape_key(image) for image, _ in known})
+        normalised = [image for image, _ in known if not nodes.calls(image, *nodes.RESHAPES)]
+        ungroup(graph, image_shapes(graph) | set(map(nodes.shape_key, normalised)))
 
 
 def _is_image(node: Any) -> bool:

@@ -31,6 +31,8 @@ from convtune.integrations.torch.graph.simplify import arranged, changing_nodes
 _FEWEST_CHANNELS = 8
 _LOOKAHEAD = 8  # Later results that may join a kernel.
 _MOST_SUMS = 4
+# They read only the shape of their second operand, so another image can stand for it.
+_POOL_GRADIENTS = (aten.max_pool2d_with_indices_backward.default, aten.avg_pool2d_backward.default)
 _REDUCTIONS: dict[object, Any] = {aten.sum.dim_IntList: "sum", aten.mean.dim: "mean"}
 
 
@@ -55,8 +57,8 @@ class _Scheduler:
         self._order = {node: float(index) for index, node in enumerate(graph.nodes)}
         self._backward, self._changing = backward_nodes(graph), changing_nodes(graph)
         self._inner, self._sums = _candidates(graph, self._changing)
-        self._needed = _needed_in_memory(self._inner, self._sums)
-        self._pending = dict.fromkeys(x for x in graph.nodes if x in self._needed | self._sums)
+        results = _needed_in_memory(self._inner, self._sums) | self._sums
+        self._pending = dict.fromkeys(node for node in graph.nodes if node in results)
         self._stored: set[Node] = set()
         self._sources: dict[Node, Node] | None = None  # Of the images that are computed again.
         self._repeated: set[Node] = set()
@@ -66,6 +68,10 @@ class _Scheduler:
         kernels = []
         while self._pending:
             kernels.append(self._plan(next(iter(self._pending))))
+        for node, source in (self._sources or {}).items():
+            for user in [x for x in node.users if nodes.calls(x, *_POOL_GRADIENTS)]:
+                if like(source).dtype == like(node).dtype and user.args[1] is node:
+                    user.update_arg(1, source)
         made = dict(pair for kernel in kernels for pair in self._emit(kernel))
         for old, new in made.items():
             old.replace_all_uses_with(new)
@@ -150,7 +156,7 @@ class _Scheduler:
         return False
 
     def _cheap_images(self) -> dict[Node, Node]:
-        """The forward images that come from a single other, which the backward pass reads anyway."""
+        """Forward images that come from a single other, which the backward pass reads anyway."""
         later = (self._image_of(each) for each in self._pending if each in self._backward)
         read = {each.node for each in self._inputs(later, False)}
         sources = {}
@@ -163,7 +169,7 @@ class _Scheduler:
         return sources
 
     def _repeat_for_filter_gradients(self, kernel: _Kernel) -> None:
-        """The kernel also writes an image again whose source it reads. Its readers wait for that."""
+        """The kernel writes an image again if it reads the source. The readers wait for that."""
         first = kernel.results[0]
         for node, source in (self._sources or {}).items():
             if source not in kernel.loaded or node in self._repeated:

@@ -105,9 +105,14 @@ def _source_of_needless_copy(node: Node) -> Node | None:
     if nodes.calls(node, aten.clone.default):
         if nodes.calls(node.args[0], aten.slice.Tensor):  # It lets the rest be freed.
             return None
-        # Without a shared rearrangement, each user might make its own.
-        is_shared = len(node.users) > 1 and node.kwargs.get("memory_format") is not None
+        # Without a shared rearrangement, each user might make its own. A layer does anyway.
+        users = [user for user in node.users if "layer" not in user.meta]
+        is_shared = len(node.users) == len(users) > 1 and node.kwargs.get("memory_format")
         return None if is_shared else node.all_input_nodes[0]
+    if nodes.calls(node, aten.permute.default) and nodes.calls(node.args[0], aten.permute.default):
+        turned: Any = node.args[0]
+        order = [turned.args[1][axis] % len(turned.args[1]) for axis in node.args[1]]  # type: ignore[union-attr]
+        return turned.args[0] if order == sorted(order) else None
     wide = nodes.cast_source(node)
     if wide is None or (source := nodes.cast_source(wide)) is None:
         return None
