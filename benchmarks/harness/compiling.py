@@ -52,11 +52,10 @@ def compile_ahead(
 
 def compile_kernels(problem: object, settings: object, may_be_shipped: bool) -> object:
     """Starts on those that tuning the problem will need. The result has a `wait` method."""
-    from convtune.runtime import seeds
     from convtune.runtime.autotuner import Autotuner
     from convtune.tuning import precompile
 
     autotuner = Autotuner.of(problem.device, settings)
-    if may_be_shipped and (shipped := seeds.shipped_winner(problem)) is not None:
-        return autotuner.seeds(problem).compile(shipped.spec)
+    if may_be_shipped:
+        return autotuner.expect(problem)
     return precompile.for_search(problem, autotuner.limits)

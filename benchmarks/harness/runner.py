@@ -42,7 +42,7 @@ def _channels_last(x: torch.Tensor) -> torch.Tensor:
 class Runner:
     def __init__(self, side: Side, options: Namespace, store: Path, is_alone: bool) -> None:
         """A side that `is_alone` gets ready as a user's program does, with nothing done ahead."""
-        self._side, self._options = side, options
+        self._side, self._options, self._is_alone = side, options, is_alone
         self._network = NETWORKS[side.model]
         self._is_exported_ahead = side.is_optimized and side.layout != "auto" and not is_alone
         self._device = Device(options.device, store)
@@ -103,7 +103,8 @@ class Runner:
         if self._side.is_compiled:
             backend = pkgutil.resolve_name(_BACKEND) if self._side.side == "backend" else None
             step = self._step
-            step.model = compile_ahead(step.model, step.forward, cache, threads, backend)
+            with self._few_compilers():  # The graph pass starts on convtune's kernels.
+                step.model = compile_ahead(step.model, step.forward, cache, threads, backend)
         elif self._is_exported_ahead:
             with _ours(":enabled")(mode="off"):
                 self._optimize()
@@ -124,14 +125,13 @@ class Runner:
             self._step.compute()
 
     def precompile(self) -> dict[str, object]:
-        precompile = _ours(".tuning.precompile")
         settings = _ours(".runtime.state:current_settings")()
-        with mock.patch.object(precompile, "compiler_count", lambda: _COMPILERS):
-            may_be_shipped = self._side.side in ENABLED
+        with self._few_compilers():
+            may_be_shipped = not self._side.is_optimized  # optimize searches in full.
             started = [compile_kernels(each, settings, may_be_shipped) for each in self._problems]
         for compilation in started:
             compilation.wait()
-        precompile.cancel()  # The next pool has the usual size.
+        _ours(".tuning.precompile:cancel")()  # The next pool has the usual size.
         return {"problems": len(self._problems)}
 
     def first_call(self) -> None:
@@ -212,6 +212,11 @@ class Runner:
 
     def stats(self) -> dict[str, object]:
         return {"stats": asdict(_ours(":stats")())} if self._side.is_ours else {}
+
+    def _few_compilers(self) -> contextlib.AbstractContextManager:
+        if self._is_alone or not self._side.is_ours:
+            return contextlib.nullcontext()
+        return mock.patch.object(_ours(".tuning.precompile"), "compiler_count", lambda: _COMPILERS)
 
     def _model(self, batch: int) -> torch.nn.Module:
         factory, device = pkgutil.resolve_name(self._network.factory), self._options.device

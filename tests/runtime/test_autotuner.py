@@ -554,7 +554,12 @@ def test_a_gpu_with_slower_memory_is_allowed_more_time(monkeypatch):
 def test_after_shipped_winners_have_failed_the_rest_compile_ahead(compiling, counts, monkeypatch):
     ordered = []
     monkeypatch.setattr(seeds, "shipped_winner", lambda problem: Trial("gone", seconds=1e-3))
-    monkeypatch.setattr(precompile, "for_search", lambda problem, *_: ordered.append(problem))
+
+    def for_search(problem, limits, best, likely_winner):
+        ordered.extend([] if likely_winner(problem) else [problem])
+        return compiling
+
+    monkeypatch.setattr(precompile, "for_search", for_search)
     model = network()
 
     with convtune.enabled():

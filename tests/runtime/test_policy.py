@@ -12,16 +12,24 @@ from convtune.runtime import policy
 from convtune.runtime.policy import State, Step
 
 SEARCH = "SEARCH"
+SHIPPED = "CONFIRM_SHIPPED"
 RECURS = {"calls": policy.RECURRING_CALLS}
 CHANGING = {"changing": "input", "neighbour": "near"}
 
 TABLE = {
     "a layer's first size, on a GPU": ({"can_defer": True}, "HEURISTICS_AND_DEFER SEARCH"),
-    "the same, where nothing can be deferred": ({}, SEARCH),
+    "the same, where nothing can be deferred": ({}, f"{SHIPPED} SEARCH"),
     "a deferred size, in the first pass": ({"deferred": "waiting", "calls": 2}, ""),
     "a deferred size, in a later pass": ({"deferred": "due", "calls": 2}, "CONFIRM_SHIPPED SEARCH"),
-    "far from the layer's other sizes": ({"neighbour": "far"}, "BORROW_AND_DEFER SEARCH"),
-    "near another size": ({"neighbour": "near"}, "BORROW_AND_STORE SEARCH"),
+    "far from the layer's other sizes": (
+        {"neighbour": "far"},
+        f"{SHIPPED} BORROW_AND_DEFER SEARCH",
+    ),
+    "near another size": ({"neighbour": "near"}, f"{SHIPPED} BORROW_AND_STORE SEARCH"),
+    "the same, where tuning can wait": (
+        {"neighbour": "near", "can_defer": True},
+        "BORROW_AND_STORE HEURISTICS_AND_DEFER SEARCH",
+    ),
     "near another size, with a stored loan": ({"has_provisional": True}, ""),
     "a borrowed size at its eighth call": (RECURS, "SEARCH_ON_BUDGET"),
     "the same, without credit": (RECURS | {"credit": "none"}, ""),
@@ -37,7 +45,7 @@ TABLE = {
         CHANGING | {"pays": "searching", "credit": "none"},
         SEARCH,
     ),
-    "any size, with tuning_share=1": (CHANGING | {"tunes_every_size": True}, SEARCH),
+    "any size, with tuning_share=1": (CHANGING | {"tunes_every_size": True}, f"{SHIPPED} SEARCH"),
     "pinned": (CHANGING | {"has_override": True, "credit": "none"}, SEARCH),
     "under a checkpoint": (
         {"may_be_recomputed": True, "can_defer": True, "neighbour": "near"},

@@ -16,8 +16,9 @@ import torch
 
 from convtune.backends import platforms, registry
 from convtune.backends.pytorch import default_plan
+from convtune.backends.split_plan import plain_problem
 from convtune.core import notices, torch_internals
-from convtune.core.decision import Decision, Trial
+from convtune.core.decision import Decision, PlanSpec
 from convtune.core.errors import NoAlgorithmWorked, Unsupported
 from convtune.core.lru import LRUCache
 from convtune.core.problem import Problem
@@ -57,6 +58,7 @@ class Autotuner(Solver):
         self._layers = LRUCache[object, LayerHistory](1 << 12)
         self._filters = FilterHistory()
         self._failed_shipped = 0
+        self._expected: dict[Problem, precompile.Compilation] = {}  # Until their first call.
 
     @classmethod
     def of(cls, device: torch.device, settings: Settings) -> "Autotuner":
@@ -67,6 +69,7 @@ class Autotuner(Solver):
     def serve(self, problem: Problem, may_defer: bool = False) -> Executable:
         """The plan for a call. Where tuning is impossible, the program goes on with PyTorch's."""
         served = self.default(problem)
+        self._expected.pop(problem, None)
         if self.settings.mode == "off" or not platforms.can_tune(self.device):
             return served
         try:
@@ -108,6 +111,17 @@ class Autotuner(Solver):
             problem, default_plan(problem, deterministic), deterministic=deterministic
         )
 
+    def expect(self, problem: Problem) -> precompile.Compilation:
+        """Starts on the kernels that its first call will need. Nothing runs on the device."""
+        if not self._may_compile_ahead or self.determinism == "flags":
+            return precompile.Compilation()
+        with self._lock:
+            if platforms.why_not(self.device) or self.cache.peek(problem, self.limits):
+                return precompile.Compilation()
+            if problem not in self._expected:
+                self._expected[problem] = self._compile(problem)
+            return self._expected[problem]
+
     def finish(self) -> None:
         """Tunes what waits for a later pass of the program."""
         if not (problems := self.deferred.problems()) or torch_internals.is_capturing(self.device):
@@ -118,8 +132,9 @@ class Autotuner(Solver):
             self.deferred.start_compiling()
         for problem in problems:
             with _unless_untunable(), self.measuring():
+                self.deferred.remove(problem)
                 if self._confirm_shipped(problem) is None:
-                    self.tune(problem)
+                    self.tune(problem, use_shipped=True)
 
     def _choose(self, served: Executable, may_defer: bool) -> Decision | None:
         """For one call. If the answer is provisional, `served` is told when to ask again."""
@@ -164,10 +179,13 @@ class Autotuner(Solver):
                     served.costs = layer.costs
             return size.decision
 
-    def _starts_compiling(self, problem: Problem) -> bool:
+    @property
+    def _may_compile_ahead(self) -> bool:
         settings = self.settings
-        may_compile = settings.mode == "tune" and settings.background and settings.effort != "quick"
-        if not may_compile or self.find(problem, settings.effort):
+        return settings.mode == "tune" and settings.background and settings.effort != "quick"
+
+    def _starts_compiling(self, problem: Problem) -> bool:
+        if not self._may_compile_ahead or self.find(problem, self.settings.effort):
             return False
         with self.measuring():
             size = self._sizes.get(problem) or self._sizes.put(problem, SizeHistory())
@@ -265,11 +283,12 @@ class Autotuner(Solver):
                 if layer.costs.pays == "searching":
                     layer.costs.note_search()
                 self.deferred.remove(problem)
-                return self.tune(problem)
+                return self.tune(problem, use_shipped=True)
             case Step.SEARCH_ON_BUDGET:
                 with self._budget.spending():
-                    return self.tune(problem)
+                    return self.tune(problem, use_shipped=True)
             case Step.CONFIRM_SHIPPED:
+                self.deferred.remove(problem)
                 return self._confirm_shipped(problem)
             case Step.PREDICT:
                 made = self.seeds(problem).predict()
@@ -314,34 +333,30 @@ class Autotuner(Solver):
         def compile() -> precompile.Compilation:
             if not self.settings.background:
                 return precompile.Compilation()
-            if shipped := self._shipped(rough.problem):
-                return self.seeds(rough.problem).compile(shipped.spec)
-            return precompile.for_search(rough.problem, self.limits, rough.best.cost)
+            return self._compile(rough.problem, rough.best.cost)
 
         self.deferred.add(rough.problem, compile)
         self._layer(rough.problem).add_seeds(rough, seeds.for_other_sizes(rough))
         return rough
 
-    def _confirm_shipped(self, problem: Problem) -> Decision | None:
-        self.deferred.remove(problem)
-        if (shipped := self._shipped(problem)) is None:
-            return None
-        if (decision := self.seeds(problem).confirm(shipped)) is not None:
-            state.count(tuned=1)
-            return self._keep(decision)
+    def _compile(self, problem: Problem, best: float | None = None) -> precompile.Compilation:
+        return precompile.for_search(problem, self.limits, best, self._likely_winner)
+
+    def _likely_winner(self, problem: Problem) -> PlanSpec | None:
+        """The plan that will probably make a search of it unnecessary."""
+        stored = self.cache.peek(problem, self.limits)
+        if stored is not None and not stored.is_a_guess:
+            return stored.best.spec
+        shipped = self._shipped(problem) if self._failed_shipped < _FAILED_SHIPPED_WINNERS else None
+        return shipped and shipped.spec
+
+    def _on_failed_shipped(self) -> None:
         self._failed_shipped += 1
         if self._failed_shipped == _FAILED_SHIPPED_WINNERS and self.settings.background:
             # More will fail, and their searches must not compile one after the other.
-            for other in filter(self._shipped, self.deferred.problems()):
-                precompile.for_search(other, self.limits)
-        return None
-
-    def _shipped(self, problem: Problem) -> Trial | None:
-        """A user's own candidates, and thorough effort, deserve the full search."""
-        is_usual = (
-            self.settings.effort == "normal" and registry.all_algorithms() == registry.BUILT_IN
-        )
-        return seeds.shipped_winner(problem) if is_usual else None
+            for other in [*self.deferred.problems(), *self._expected]:
+                if self._shipped(other) or self._shipped(plain_problem(other)):
+                    self._compile(other)
 
     def _keep(self, decision: Decision | None) -> Decision | None:
         return decision and self.cache.put(decision, self.limits).decision
@@ -349,7 +364,7 @@ class Autotuner(Solver):
     def _work_meanwhile(self) -> bool:
         for problem in self.deferred.problems():
             with _unless_untunable():
-                if self._shipped(problem) or not self._search_if_unclaimed(problem):
+                if self._shipped(problem) or not self._search_if_unclaimed(problem, True):
                     continue
             self.deferred.remove(problem)
             return True
@@ -420,8 +435,10 @@ def finish_at_exit() -> None:
 
 
 def _count_deferred() -> None:
-    count = sum(len(autotuner.deferred) for autotuner in list(_autotuners.values()))
-    if state.stats().problems_pending and not count:
+    autotuners = list(_autotuners.values())
+    count = sum(len(each.deferred) for each in autotuners)
+    is_idle = not count and not any(each._expected for each in autotuners)
+    if state.stats().problems_pending and is_idle:
         precompile.cancel()
     state.set_pending(count)
 

@@ -100,6 +100,14 @@ class DecisionCache:
             self._forget_those_around(mine.problem)
         return self._remember(key, served, is_new)
 
+    def peek(self, problem: Problem, limits: Limits) -> Decision | None:
+        """What `get` or `unchecked` would start from. Nothing is built, and no rank is asked."""
+        key = self.key_of(problem, limits)
+        known = self._memory.decisions.get(self._place(key))
+        decision = known.decision if known else self.store.load(key, problem)
+        decision = decision or next((old.decision for old in self.unchecked(problem, limits)), None)
+        return decision if decision and reaches(decision.effort, limits.effort) else None
+
     def unchecked(self, problem: Problem, limits: Limits) -> list[Unchecked]:
         """If none serves here: from other versions, and from loaded models. The nearest first."""
         key = self.key_of(problem, limits)
@@ -190,7 +198,7 @@ class DecisionCache:
         if (stored := self.store.load(key, mine.problem)) is None or stored.best == mine.best:
             return None
         is_weaker = not reaches(stored.effort, mine.effort) or stored.is_a_guess
-        return None if is_weaker and not mine.is_a_guess else stored
+        return None if is_weaker and (mine.caveat == "shipped" or not mine.is_a_guess) else stored
 
     def _usable(self, stored: Decision, limits: Limits) -> Decision | None:
         """After pins and denials, and only if its winner can still be built."""

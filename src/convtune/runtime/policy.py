@@ -72,13 +72,15 @@ def steps(state: State) -> tuple[Step, ...]:
     if state.deferred == "waiting":
         return ()
     if state.calls == 1 and is_steady:
+        # A deferred search has its own turn for the shipped winner, once that is compiled.
+        first = () if state.can_defer else (Step.CONFIRM_SHIPPED,)
         search = (Step.HEURISTICS_AND_DEFER, Step.SEARCH) if state.can_defer else (Step.SEARCH,)
         if state.tunes_every_size:
-            return search
+            return (*first, *search)
         if state.has_provisional:
             return ()
         borrow = {"near": (Step.BORROW_AND_STORE,), "far": (Step.BORROW_AND_DEFER,)}
-        return (*borrow.get(state.neighbour, ()), *search)
+        return (*first, *borrow.get(state.neighbour, ()), *search)
     if state.pays == "searching":
         return (Step.SEARCH,)
     if state.pays == "borrowing" and state.calls == 1:

@@ -131,18 +131,16 @@ class Seeds:
 
         return self._quick_search(candidates)
 
-    def compile(self, seed: PlanSpec) -> precompile.Compilation:
-        if seed.uses(CompiledEngines.name):  # cuDNN would compile it here and now.
-            return precompile.Compilation()
-        with loading.without_compiling(loads=False) as shortage:
-            executable.build(self._problem, seed, self._limits)
-        return precompile.start(shortage.sources, self._problem, self._limits)
-
-    def confirm(self, shipped: Trial) -> Decision | None:
+    def confirm(self, shipped: Trial, is_inner: bool = False) -> Decision | None:
         """If it passes here, and is about as fast as it was, and as the default."""
-        self.compile(shipped.spec).wait()
-        both = dict.fromkeys([_DEFAULT, shipped.spec])
-        decision = self._quick_search(lambda: [*self._ready(both)], with_finals=True)
+
+        def candidates() -> list[Candidate]:
+            # Compiled here if need be: in the background it would queue behind all other layers.
+            both = self._allowed(dict.fromkeys([_DEFAULT, shipped.spec]))
+            built = [executable.build(self._problem, seed, self._limits) for seed in both]
+            return [candidate for candidate in built if candidate.plan is not None]
+
+        decision = self._quick_search(candidates, with_finals=True, is_inner=is_inner)
         if decision is None or decision.caveat == "memory":
             return None
         here = next((trial for trial in decision.trials if trial.spec == shipped.spec), None)
@@ -243,7 +241,10 @@ class Seeds:
         return None if decision is None or _keeps_up(rival.trial, decision.best.cost) else decision
 
     def _quick_search(
-        self, candidates: Callable[[], list[Candidate]], with_finals: bool = False
+        self,
+        candidates: Callable[[], list[Candidate]],
+        with_finals: bool = False,
+        is_inner: bool = False,
     ) -> Decision | None:
         def run() -> Decision:
             if not (chosen := candidates()):
@@ -253,18 +254,20 @@ class Seeds:
 
         with contextlib.suppress(NoAlgorithmWorked):
             decision = search.guarded(run, self._problem, self._limits, self._settings)
-            state.count(trials=len(decision.trials), seconds=decision.tuning_seconds)
+            if not is_inner:  # Its time is part of the outer search's.
+                state.count(trials=len(decision.trials), seconds=decision.tuning_seconds)
             return decision
         return None
+
+    def _allowed(self, seeds: Iterable[PlanSpec]) -> Iterator[PlanSpec]:
+        return (seed for seed in seeds if not any(map(seed.uses, self._denied)))
 
     def _ready(
         self, seeds: Iterable[PlanSpec], compiled: Counter[PlanSpec] | None = None
     ) -> Iterator[Candidate]:
         """Those that can run with what is compiled. Others compile for the layer's next size."""
         may_compile = self._settings.background and self._settings.effort != "quick"
-        for seed in seeds:
-            if any(map(seed.uses, self._denied)):
-                continue
+        for seed in self._allowed(seeds):
             with loading.without_compiling(loads=True) as shortage:
                 candidate = executable.build(self._problem, seed, self._limits)
             if not shortage.sources:

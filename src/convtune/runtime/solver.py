@@ -1,6 +1,7 @@
 """A decision for one problem, at once: from the cache, from a checked seed, or by a search."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +10,9 @@ import torch
 
 from convtune.backends import registry
 from convtune.backends.base import Declined, Limits, Plan, Solved
+from convtune.backends.forms.unfused import Unfused
 from convtune.backends.program_plan import ProgramPlan
+from convtune.backends.split_plan import inner_problem
 from convtune.core import notices, reentrancy, torch_internals
 from convtune.core.decision import Decision, Trial
 from convtune.core.errors import ConvtuneError, NotTuned
@@ -85,23 +88,28 @@ class Solver:
             )
         return decision
 
-    def tune(self, problem: Problem, keep_upgraded: bool = False) -> Decision:
-        """The result of a full search, whatever the mode. One rank of a job runs it."""
+    def tune(
+        self, problem: Problem, keep_upgraded: bool = False, use_shipped: bool = False
+    ) -> Decision:
+        """The result of a full search, whatever the mode. One rank of a job runs it.
+
+        With `use_shipped`, a shipped winner may serve the plain problem inside a fused one.
+        """
 
         def searched() -> Decision | None:
             if (known := self._find(problem, self.settings.effort)) is None:
                 return None
             is_kept = keep_upgraded and known.decision.caveat == "upgraded"
-            if not (is_kept or policy.is_searched(known.decision, self.determinism, known.is_new)):
+            if not (is_kept or self._is_searched(known, use_shipped)):
                 return None
             state.count(hits=1)
             return known.decision
 
         with self.measuring():
-            if decision := searched() or self._search_if_unclaimed(problem):
+            if decision := searched() or self._search_if_unclaimed(problem, use_shipped):
                 return decision
             self.cache.shared(problem, self.limits).wait(self._work_meanwhile)
-            return searched() or self._search(problem)
+            return searched() or self._search(problem, use_shipped)
 
     def profile(self, problem: Problem, name: str) -> Trial:
         algorithm = registry.named(name)
@@ -142,13 +150,44 @@ class Solver:
             self._rejected.put(old, True)
         return None
 
-    def _search_if_unclaimed(self, problem: Problem) -> Decision | None:
-        with self.cache.shared(problem, self.limits).claimed() as is_mine:
-            return self._search(problem) if is_mine else None
+    def _is_searched(self, known: Known, use_shipped: bool) -> bool:
+        if not policy.is_searched(known.decision, self.determinism, known.is_new):
+            return False
+        return use_shipped or not self._has_shipped_inside(known.decision)
 
-    def _search(self, problem: Problem) -> Decision:
+    def _has_shipped_inside(self, decision: Decision) -> bool:
+        if not any(trial.ok and trial.algorithm == Unfused.name for trial in decision.trials):
+            return False
+        inner = self.cache.peek(inner_problem(decision.problem), self.limits)
+        return inner is not None and (inner.caveat == "shipped" or self._has_shipped_inside(inner))
+
+    def _shipped(self, problem: Problem) -> Trial | None:
+        """A user's own candidates, thorough effort, determinism and pins need the full search."""
+        is_usual = self.settings.effort == "normal" and self.determinism == "no"
+        is_usual &= registry.all_algorithms() == registry.BUILT_IN
+        if not is_usual or rules.need_search(self.cache.rules, problem):
+            return None
+        return seeds.shipped_winner(problem)
+
+    def _confirm_shipped(self, problem: Problem, is_inner: bool = False) -> Decision | None:
+        if (shipped := self._shipped(problem)) is None:
+            return None
+        if (stored := self.cache.peek(problem, self.limits)) and not stored.is_a_guess:
+            return None  # A doubtful search is repeated, as it would outrank this winner.
+        if (decision := self.seeds(problem).confirm(shipped, is_inner)) is None:
+            self._on_failed_shipped()
+            return None
+        state.count(tuned=not is_inner)
+        return self.cache.put(decision, self.limits).decision
+
+    def _search_if_unclaimed(self, problem: Problem, use_shipped: bool) -> Decision | None:
+        with self.cache.shared(problem, self.limits).claimed() as is_mine:
+            return self._search(problem, use_shipped) if is_mine else None
+
+    def _search(self, problem: Problem, use_shipped: bool) -> Decision:
+        solve = functools.partial(self._solve, use_shipped=use_shipped)
         with self.notice_if_slow():
-            decision = self._search_under(self.limits, problem)
+            decision = self._search_under(replace(self.limits, solve=solve), problem)
         state.count(tuned=1, trials=len(decision.trials), seconds=decision.tuning_seconds)
         return decision
 
@@ -160,14 +199,18 @@ class Solver:
         found = search.in_full(problem, key, limits, self.settings, denied)
         return self.cache.put(found, limits).decision
 
-    def _solve(self, problem: Problem, limits: Limits) -> Solved | Declined:
+    def _solve(
+        self, problem: Problem, limits: Limits, use_shipped: bool = False
+    ) -> Solved | Declined:
         """A form's inner problem is tuned and stored like any other, as part of its outer one."""
         most = limits.workspace_bytes
         if not limits.nesting:  # One decision serves the user's own calls and every tighter limit.
             limits = replace(limits, workspace_bytes=self.limits.workspace_bytes)
         with self.measuring():
             known = self.cache.get(problem, limits, limits.effort)
-            decision = known.decision if known and self._stays(known) else None
+            decision = known.decision if known and self._stays(known, use_shipped) else None
+            if use_shipped and not limits.nesting:
+                decision = decision or self._confirm_shipped(problem, is_inner=True)
             decision = decision or self._search_under(limits, problem)
         fitting = [trial for trial in decision.trials if trial.workspace_bytes <= most]
         if (best := best_of(fitting)) is None:
@@ -187,11 +230,16 @@ class Solver:
                 usable = usable or solved
         return usable or Declined(f"the winner for its inner problem, {problem}, no longer works")
 
-    def _stays(self, known: Known) -> bool:
+    def _stays(self, known: Known, use_shipped: bool) -> bool:
         # A plain problem's own calls may have been served by a seed, and must keep their bits.
         if self.limits.deterministic and known.decision.caveat in ("borrowed", "upgraded"):
             return True
-        return policy.is_searched(known.decision, self.determinism, known.is_new)
+        if use_shipped and known.decision.caveat == "shipped":
+            return self._shipped(known.decision.problem) is not None
+        return self._is_searched(known, use_shipped)
+
+    def _on_failed_shipped(self) -> None:
+        """A search follows."""
 
     def _work_meanwhile(self) -> bool:
         """While another rank tunes the problem at hand. Returns whether there was any work."""

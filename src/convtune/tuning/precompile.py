@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from convtune.backends import registry
-from convtune.backends.base import Limits, Solved
+from convtune.backends.base import Algorithm, Limits, Solved
 from convtune.backends.kernels import loading
 from convtune.backends.kernels.algorithm import KernelAlgorithm
 from convtune.backends.program_plan import ProgramPlan
@@ -24,6 +25,8 @@ from convtune.tuning.trial import prepare
 _LIBRARY_FLOORS = 1.6  # About what a library takes for a dense layer.
 _OWN_ESTIMATES = 1.6  # About what a kernel takes, over its family's optimistic time.
 _NICENESS = 10
+
+LikelyWinner = Callable[[Problem], PlanSpec | None]
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,20 @@ class Compilation:
                 future.result()
 
 
-def for_search(problem: Problem, limits: Limits, best: float | None = None) -> Compilation:
-    """Returns at once. `best` is the time to beat, if one has been measured."""
+def for_search(
+    problem: Problem,
+    limits: Limits,
+    best: float | None = None,
+    likely_winner: LikelyWinner = lambda _: None,
+) -> Compilation:
+    """Returns at once. `best` is the time to beat, if one has been measured.
+
+    Where it, or the plain problem inside it, has a `likely_winner`, only that is compiled.
+    """
     if problem.device.type != "cuda":
         return Compilation()
     with loading.without_compiling(loads=False) as shortage:
-        _rehearse(problem, limits, best or _library_time(problem))
+        _rehearse(problem, limits, best or _library_time(problem), likely_winner)
     return start(shortage.sources, problem, limits)
 
 
@@ -77,25 +88,39 @@ def _lower_priority() -> None:
         os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _NICENESS)
 
 
-def _rehearse(problem: Problem, limits: Limits, best: float) -> None:
+def _rehearse(problem: Problem, limits: Limits, best: float, likely_winner: LikelyWinner) -> Solved:
     """Prepares what the search would, with estimates in place of its measurements."""
-    limits = replace(limits, solve=functools.partial(_rehearse_inner, best))
-    for algorithm in registry.BUILT_IN:
-        if not ((is_own := isinstance(algorithm, KernelAlgorithm)) or algorithm.nests):
-            continue
+    if not limits.nesting and (spec := likely_winner(problem)):
+        return _rehearse_plan(spec, problem, limits)
+
+    def solve(inner: Problem, limits: Limits) -> Solved:
+        return _rehearse(inner, limits, min(first_best, _library_time(inner)), likely_winner)
+
+    first_best, limits = best, replace(limits, solve=solve)
+    for algorithm in filter(_has_kernels, registry.BUILT_IN):
         with contextlib.suppress(Exception):  # The search will meet it again, and record it.
             configs = configs_of(algorithm, problem, limits)
             if isinstance(configs, Failure) or reason_to_skip(algorithm, problem, limits, best):
                 continue
             for config in configs:
                 prepare(algorithm, problem, config, limits)
-            if is_own:
+            if isinstance(algorithm, KernelAlgorithm):
                 best = min(best, _OWN_ESTIMATES * algorithm.fastest_possible(problem))
-
-
-def _rehearse_inner(best: float, problem: Problem, limits: Limits) -> Solved:
-    _rehearse(problem, limits, min(best, _library_time(problem)))
     return Solved(ProgramPlan(problem, []), PlanSpec(""))
+
+
+def _rehearse_plan(spec: PlanSpec, problem: Problem, limits: Limits) -> Solved:
+    children = itertools.cycle(spec.children)
+    limits = replace(limits, solve=lambda *inner: _rehearse_plan(next(children), *inner))
+    for algorithm in filter(_has_kernels, registry.BUILT_IN):
+        if algorithm.name == spec.algorithm:
+            prepare(algorithm, problem, spec.config, limits)
+    return Solved(ProgramPlan(problem, []), spec)
+
+
+def _has_kernels(algorithm: Algorithm) -> bool:
+    """A library's plan is never rehearsed: making one takes time, and can use the device."""
+    return isinstance(algorithm, KernelAlgorithm) or algorithm.nests
 
 
 def _library_time(problem: Problem) -> float:

@@ -208,6 +208,7 @@ def _empty_results(call: Call) -> Results:
 
 _NUMBERS: dict[type, set[int]] = {}  # The arguments of each kind of call that are such operands.
 _FOR_LAUNCHER: list[native.Operator] = []
+CALL_CLASSES: dict[object, Any] = {}  # By operator.
 
 
 def _define(
@@ -238,6 +239,7 @@ def _define(
     if not like:
         dispatch.define_miss_handler(name, schema, handle_miss)
     operator = getattr(torch.ops.convtune, name).default
+    CALL_CLASSES[operator] = kind
     kinds = "".join(map(_kind_of, torch_internals.schema_of(operator).arguments))
     _NUMBERS[kind] = {index for index, letter in enumerate(kinds) if letter == "n"}
     handler = f"convtune::serve_{like or name}"

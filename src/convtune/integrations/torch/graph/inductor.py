@@ -20,6 +20,7 @@ from convtune.core.layouts import (
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.boundaries import boundary, is_training
 from convtune.integrations.torch.graph.builder import Builder, like, trace
+from convtune.integrations.torch.graph.kernels_ahead import start_compiling
 from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
 from convtune.integrations.torch.graph.nodes import aten, prims
@@ -76,6 +77,7 @@ class _Pass(inductor_internals.CustomGraphPass):
             rewrite(graph, for_inductor=True)
             lower_in_place(graph, _layouts(graph))
             _trace_again(graph, mode)
+            start_compiling(graph)
 
     def uuid(self) -> Any:
         """Inductor's cache skips passes. None turns it off, as the user's pass would have."""
