@@ -130,10 +130,10 @@ def on_gpu(**settings):
     return Autotuner.of(GPU, Settings.of(**settings))
 
 
-def depthwise(channels=256):
-    shapes = (32, channels, 28, 28), (channels, 1, 3, 3)
+def depthwise():
+    shapes = (32, 256, 28, 28), (256, 1, 3, 3)
     options = {"dtype": "bfloat16", "layout": "channels_last", "device": GPU}
-    return Problem(*shapes, padding=1, groups=channels, **options)
+    return Problem(*shapes, padding=1, groups=256, **options)
 
 
 def configs(problem):
@@ -199,6 +199,15 @@ def test_a_search_waits_for_a_compilation_that_has_begun(gpu):
     compilation.wait()
 
     assert gpu.sources.count(gpu.sources[0]) == 1
+
+
+def test_problems_that_share_a_kernel_share_its_job(gpu):
+    gpu.may_end.clear()
+
+    plain = on_gpu().expect(depthwise())
+    around = on_gpu().expect(depthwise().replace(reductions=STATISTICS))
+
+    assert not set(plain.futures).isdisjoint(around.futures)
 
 
 def test_the_end_of_other_tuning_cancels_nothing_that_a_first_call_needs(gpu):

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary
 
 from convtune.backends import registry
 from convtune.backends.base import Algorithm, Limits, Solved
@@ -27,6 +28,9 @@ _OWN_ESTIMATES = 1.6  # About what a kernel takes, over its family's optimistic 
 _NICENESS = 10
 
 LikelyWinner = Callable[[Problem], PlanSpec | None]
+
+# Layers share most kernels, and a second job for one would idle a thread until the first has ended.
+_jobs = WeakValueDictionary[tuple[object, ...], Future[None]]()
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,10 @@ def start(sources: Iterable[str], problem: Problem, limits: Limits) -> Compilati
     capability, futures = hardware_of(problem.device).capability, []
     with contextlib.suppress(RuntimeError):  # No thread starts once the main one has returned.
         for source in dict.fromkeys(sources):
-            futures.append(
-                _pool().submit(loading.compile_into, limits.kernel_dir, source, capability)
-            )
+            job = (limits.kernel_dir, source, capability)
+            if (future := _jobs.get(job)) is None or future.done():
+                future = _jobs[job] = _pool().submit(loading.compile_into, *job)
+            futures.append(future)
     return Compilation(futures)
 
 
@@ -130,3 +135,4 @@ def _library_time(problem: Problem) -> float:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=_jobs.clear)
