@@ -348,7 +348,7 @@ class Autotuner(Solver):
         if stored is not None and not stored.is_a_guess:
             return stored.best.spec
         shipped = self._shipped(problem) if self._failed_shipped < _FAILED_SHIPPED_WINNERS else None
-        return shipped and shipped.spec
+        return shipped.spec if shipped else None
 
     def _on_failed_shipped(self) -> None:
         self._failed_shipped += 1

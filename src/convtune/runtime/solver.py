@@ -208,7 +208,9 @@ class Solver:
             limits = replace(limits, workspace_bytes=self.limits.workspace_bytes)
         with self.measuring():
             known = self.cache.get(problem, limits, limits.effort)
-            decision = known.decision if known and self._stays(known, use_shipped) else None
+            # Inside a form nothing is shipped, so there is no need to look for that.
+            stays = known and self._stays(known, use_shipped or limits.nesting > 0)
+            decision = known.decision if known and stays else None
             if use_shipped and not limits.nesting:
                 decision = decision or self._confirm_shipped(problem, is_inner=True)
             decision = decision or self._search_under(limits, problem)
