@@ -22,6 +22,7 @@ from convtune.integrations.torch.dispatch import settings_in_force
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.boundaries import boundary, is_training
 from convtune.integrations.torch.graph.builder import Builder, like, trace
+from convtune.integrations.torch.graph.kernels_ahead import start_compiling
 from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
 from convtune.integrations.torch.graph.nodes import aten, prims
@@ -95,6 +96,7 @@ class _Pass(inductor_internals.CustomGraphPass):
                 schedule(graph)
             lower_in_place(graph, layouts)
             _trace_again(graph, mode)
+            start_compiling(graph)
 
     def uuid(self) -> Any:
         """Inductor's cache skips passes. None turns it off, as the user's pass would have."""
