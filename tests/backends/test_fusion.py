@@ -136,8 +136,9 @@ def test_who_supports_a_prologue_or_a_reduction():
     def willing(fused):
         return [each.name for each in registry.BUILT_IN if each.supports(fused)]
 
-    assert willing(Fusion(NORM)) == ["pytorch", "unfused"]
-    assert willing(WHOLE._replace(prologue=Prologue())) == ["pytorch", "warpgroup_gemm", "unfused"]
+    assert willing(Fusion(NORM)) == ["pytorch", "depthwise", "unfused"]
+    with_statistics = willing(WHOLE._replace(prologue=Prologue()))
+    assert with_statistics == ["pytorch", "depthwise", "warpgroup_gemm", "unfused"]
 
 
 def test_statistics_follow_the_winner_of_the_same_problem_without_them():

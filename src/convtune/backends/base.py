@@ -178,8 +178,9 @@ def not_among(config: Config, valid: Sequence[Config] | Declined) -> Declined | 
 
 
 def fused_gradient(problem: Problem) -> Declined | None:
-    if problem.is_fused and problem.direction != "forward":
-        return Declined(f"fuses only in the direction forward, got {problem.direction}")
+    """A prologue sees only the source and reductions only the result, whatever the direction."""
+    if problem.has_epilogue and problem.direction != "forward":
+        return Declined(f"fuses an epilogue only in the direction forward, got {problem.direction}")
     return None
 
 

@@ -14,7 +14,7 @@ from convtune.backends.kernels.config import KernelConfig
 from convtune.backends.kernels.geometry import Geometry
 from convtune.backends.program_plan import ProgramPlan
 from convtune.core.decision import Config
-from convtune.core.fusion import BASIC_EPILOGUE, PLAIN, Fusion
+from convtune.core.fusion import BASIC_EPILOGUE, Fusion
 from convtune.core.hardware import Hardware, hardware_of
 from convtune.core.problem import Problem
 
@@ -111,10 +111,7 @@ class KernelAlgorithm(Algorithm):
         return self.filter_gradient if problem.direction == "backward_filter" else self.convolution
 
     def refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
-        # Reductions see only the result, whatever the direction.
-        has_reductions = problem.reductions != PLAIN.reductions
-        rest = problem.replace(reductions=PLAIN.reductions) if has_reductions else problem
-        declined = fused_gradient(rest) or self.objection(problem)
+        declined = fused_gradient(problem) or self.objection(problem)
         return declined or beyond_kernels(problem, hardware)
 
 

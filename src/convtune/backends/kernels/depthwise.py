@@ -4,19 +4,22 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
-from convtune.backends.base import Declined
+from convtune.backends.base import Declined, Limits
 from convtune.backends.kernels import fusion
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS, KernelAlgorithm, not_depthwise
-from convtune.backends.kernels.config import BlockConfig, Footprint, SplitConfig, Work
+from convtune.backends.kernels.config import BlockConfig, Footprint, KernelConfig, SplitConfig, Work
 from convtune.backends.kernels.geometry import Geometry, Slide, even_tile
-from convtune.backends.kernels.launches import Constants, Fields, divisor, tiling
+from convtune.backends.kernels.launches import NULL, Constants, Fields, Schedule, divisor, tiling
+from convtune.backends.program_plan import operand_slot
 from convtune.core.arithmetic import ceil_div, round_up
 from convtune.core.decision import Config
+from convtune.core.fusion import ACTIVATIONS, BASIC_EPILOGUE, PLAIN, Fusion
+from convtune.core.hardware import Hardware
 from convtune.core.problem import Problem
 from convtune.launch.program import Slot
 
@@ -30,6 +33,22 @@ _MOST_INT8_TAPS = 1024  # float32 holds their sum exactly.
 _WHOLE_AXIS = 16  # Up to this size, one tile may cover an axis.
 _LINE_BYTES = 128
 _CONVERSION_INSTRUCTIONS = {1: 3, 2: 1, 4: 0}  # To or from float32, by an element's bytes.
+# For one element: all instructions, and those of the special function unit.
+_ACTIVATION_COSTS = {
+    "none": (0, 0),
+    "relu": (1, 0),
+    "relu6": (2, 0),
+    "leaky_relu": (2, 0),
+    "hardswish": (5, 0),
+    "silu": (5, 2),
+}
+_LONG_ACTIVATION_COST = (20, 2)
+_SPECIAL_CYCLES = 6  # A warp's takes 8, but the estimate adds stalls that this unit does not have.
+_MOMENTS_BYTES = 12
+_MOST_PARTS = 4096  # Of one mean, at depth 1. Merging many more takes longer than a launch.
+_FEATURES = BASIC_EPILOGUE | {
+    *("prologue.activation", "prologue.affine", "prologue.negative_slope", "reductions.statistics")
+}
 
 
 @dataclass(frozen=True)
@@ -193,9 +212,26 @@ def _spacings(slide: Slide, may_coalesce: bool) -> list[int]:
 
 def _images_as_rows_options(problem: Problem, geometry: Geometry) -> list[int]:
     """A filter too tall to unroll takes its rows in a loop, as the depth always does."""
+    if "sample" in (problem.prologue.affine, problem.reductions.statistics):
+        return [0]  # A tile must lie in one sample.
     if problem.rank == 1:
         return [1]
     return [0, 1] if problem.rank == 2 and geometry.taps > 49 else [0]
+
+
+def _is_mirrored(problem: Problem) -> bool:
+    """Whether a filter gradient's tiles are those of x, so that its prologue meets no halo."""
+    is_simple = problem.weight[0] == problem.groups and not problem.bias
+    applies = problem.direction == "backward_filter" and problem.has_prologue
+    return applies and is_simple and max(problem.stride) <= 2
+
+
+def _shaped(problem: Problem, geometry: Geometry, images_as_rows: int) -> Geometry:
+    if _is_mirrored(problem):
+        depth, rows, columns = (Slide.of(axis, backward=True) for axis in problem.with_rank(3).axes)
+        x, dy = geometry.source, geometry.result
+        geometry = replace(geometry, source=dy, result=x, depth=depth, rows=rows, columns=columns)
+    return geometry.with_images_as_rows() if images_as_rows else geometry
 
 
 class _Tiled(BlockConfig):
@@ -206,7 +242,7 @@ class _Tiled(BlockConfig):
             widest = math.gcd(problem.groups, geometry.source.vector, geometry.result.vector)
             vectors = [vector for vector in (1, 2, 4, 8) if vector <= widest]
         for images_as_rows in _images_as_rows_options(problem, geometry):
-            shaped = geometry.with_images_as_rows() if images_as_rows else geometry
+            shaped = _shaped(problem, geometry, images_as_rows)
             is_odd = (shaped.columns.source_size | shaped.columns.result_size) % 2 == 1
             for vector, rows, columns, row_spacing, spacing in itertools.product(
                 vectors,
@@ -227,10 +263,19 @@ class _Tiled(BlockConfig):
                         "images_as_rows": images_as_rows,
                     }
 
+    @classmethod
+    def ranking(cls, kernels: list[KernelConfig]) -> list[KernelConfig]:
+        """A prologue favours narrow vectors, whose tiles have less halo. Wide ones get a turn too."""
+        ranked = super().ranking(kernels)
+        if not ranked or not ranked[0].problem.has_prologue:
+            return ranked
+        alike = {kernel.config["vector"]: itertools.count() for kernel in ranked}
+        return sorted(ranked, key=lambda k: k.estimate() * 1.04 ** next(alike[k.config["vector"]]))
+
     @functools.cached_property
     def tile(self) -> RegisterTile:
-        config, geometry = self.config, self.geometry
-        shaped = geometry.with_images_as_rows() if config["images_as_rows"] else geometry
+        config = self.config
+        shaped = _shaped(self.problem, self.geometry, config["images_as_rows"])
         rows = tiled_axis(shaped.rows, config["rows"], config["row_spacing"])
         columns = tiled_axis(shaped.columns, config["columns"], config["column_spacing"])
         return RegisterTile(shaped, rows, columns, config["vector"])
@@ -260,7 +305,8 @@ class _Tiled(BlockConfig):
     def registers(self, weights: int) -> int:
         """With room for the next row's loads to be in flight."""
         row = len(self.tile.columns.offsets) * self.tile.vector
-        return self.tile.results + weights + 3 * row // 2 + 28
+        prologue = 2 * self.tile.vector * (self.problem.prologue.affine != "none")
+        return self.tile.results + weights + 3 * row // 2 + 28 + prologue
 
     def contiguous_lanes(self, most: int) -> int:
         """Threads side by side on the channels: the count that wastes the least of the slabs."""
@@ -274,14 +320,23 @@ class _Tiled(BlockConfig):
 
         return max(range(1, min(needed, most) + 1), key=usefulness)
 
+    def with_prologue(self, instructions: float, sources: float) -> float:
+        """In a scheduler's cycles. Special functions run beside the other instructions."""
+        prologue = self.problem.prologue
+        elements = self.tile.results if _is_mirrored(self.problem) else sources
+        each, special = _ACTIVATION_COSTS.get(prologue.activation, _LONG_ACTIVATION_COST)
+        issued = instructions + elements * (each + (prologue.affine != "none"))
+        shorter, longer = sorted((issued, elements * special * _SPECIAL_CYCLES))
+        return longer + 0.25 * shorter
+
     def tile_work(self, planes: float, lanes: int) -> Work:
         """For one warp of tiles, without the filter."""
         tile, size = self.tile, self.geometry.element_bytes
         rows = len(tile.rows.offsets)
         moved = tile.results * (1 + self.problem.epilogue.has_side_input)
         loads, runs = planes * rows * len(tile.loads), moved / tile.vector / tile.result_run
-        converted = planes * rows * len(tile.columns.offsets) * tile.vector + tile.results
-        conversions = converted * _CONVERSION_INSTRUCTIONS[size]
+        sources = planes * rows * len(tile.columns.offsets) * tile.vector
+        conversions = (sources + tile.results) * _CONVERSION_INSTRUCTIONS[size]
         per_access = 3 + self.geometry.channels_last + tile.vector * size / 8
         instructions = planes * (tile.products + 6 * rows + 20) + conversions + 70
         scale = tile.columns.slide.scale / tile.columns.slide.divisor
@@ -308,7 +363,7 @@ class _Tiled(BlockConfig):
         halo = max(planes * rows - own_rows, 0) * (0.4 if self.geometry.channels_last else 0.1)
         source = (own_rows + halo) * tile.columns.tile * scale * tile.vector
         return Work(
-            instructions=instructions + (loads + runs) * per_access,
+            instructions=self.with_prologue(instructions + (loads + runs) * per_access, sources),
             cache_cycles=loads * source_lines + 2 * runs * result_lines,
             memory_bytes=32 * size * (source + moved),
             waits=planes * (1 + loads / planes / 24),
@@ -317,6 +372,19 @@ class _Tiled(BlockConfig):
     def views(self) -> Fields:
         shaped = self.tile.geometry
         return {"source": shaped.source.fields(), "result": shaped.result.fields()}
+
+    def tile_constants(self) -> Constants:
+        prologue = self.problem.prologue
+        own = {"IS_AFFINE": prologue.affine != "none", **fusion._activation(prologue)}
+        return {**self.tile.constants(), **self.multiplier, "Prologue": own}
+
+    def affine_table(self) -> Fields:
+        affine = self.problem.prologue.affine
+        return {
+            "scale": NULL if affine == "none" else operand_slot("source_scale"),
+            "shift": NULL if affine == "none" else operand_slot("source_shift"),
+            "image_step": self.geometry.source.size.channel * (affine == "sample"),
+        }
 
 
 class _Convolution(_Tiled):
@@ -401,7 +469,7 @@ class _Convolution(_Tiled):
     def constants(self) -> Constants:
         own = {"KEEPS_FILTER": self.keeps_filter, "FILTER_PITCH": self.filter_pitch}
         fused = fusion.started_constants(self.problem)
-        return {**self.tile.constants(), **self.multiplier, **own, **fused}
+        return {**self.tile_constants(), **own, **fused, "HAS_STATISTICS": False}
 
     def arguments(self) -> Fields:
         return {
@@ -413,7 +481,78 @@ class _Convolution(_Tiled):
             "slabs": divisor(self.slabs),
             "slots": _THREADS // self.lanes,
             "rounds": self.rounds,
+            "affine": self.affine_table(),
+            "statistics": {"parts": NULL, "set_blocks": divisor(1), "set_tiles": 0},
         }
+
+
+class _WithStatistics(_Convolution):
+    """Each block writes one part for each of its channels."""
+
+    @property
+    def sets(self) -> int:
+        return fusion.statistics_sets(self.problem)
+
+    @property
+    def slots(self) -> int:
+        return _THREADS // self.lanes
+
+    @property
+    def set_tiles(self) -> int:
+        return math.prod(self.tile_counts) // self.sets
+
+    @property
+    def rounds(self) -> int:
+        return self.config["depth"] * ceil_div(self.set_tiles, self.slots * _MOST_PARTS)
+
+    @property
+    def parts(self) -> int:
+        """Of one channel of one set."""
+        return ceil_div(self.set_tiles, self.rounds * self.slots)
+
+    @property
+    def part_bytes(self) -> int:
+        return fusion.PART_BYTES * self.sets * self.channels * self.parts
+
+    @property
+    def blocks(self) -> int:
+        return self.slabs * self.sets * self.parts
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        plain, vector = super().footprint, self.tile.vector
+        shared_bytes = plain.shared_bytes + _MOMENTS_BYTES * _THREADS * vector
+        return Footprint(_THREADS, plain.registers + 2 * vector, shared_bytes)
+
+    def tile_work(self, planes: float, lanes: int) -> Work:
+        work, tile = super().tile_work(planes, lanes), self.tile
+        moments = 4 * tile.results + 6 * tile.vector + 10
+        return replace(work, instructions=work.instructions + moments)
+
+    def work(self) -> Work:
+        work, merging = super().work(), ceil_div(self.lanes * self.tile.vector, 32)
+        instructions = work.instructions + 100 + 20 * merging * self.slots
+        return replace(work, instructions=instructions, waits=work.waits + self.slots / 12)
+
+    def estimate(self) -> float:
+        moving = 2 * self.part_bytes / self.hardware.bandwidth
+        return super().estimate() + moving + self.hardware.launch_seconds
+
+    def constants(self) -> Constants:
+        return {**super().constants(), "HAS_STATISTICS": True}
+
+    def arguments(self) -> Fields:
+        own = {"parts": Slot.WORKSPACE, "set_blocks": divisor(self.parts)}
+        return {**super().arguments(), "statistics": {**own, "set_tiles": self.set_tiles}}
+
+    def schedule(self) -> Schedule:
+        merging = fusion.merging_launch(self.problem, self.parts, self.parts)
+        return Schedule([self.launch(), merging], self.part_bytes)
+
+    def config_within(self, workspace_bytes: int) -> Config:
+        """Blocks that take more tiles write fewer parts."""
+        fits = self.part_bytes <= workspace_bytes
+        return self.config if fits else {**self.config, "depth": max(self.depths)}
 
 
 class _FilterGradient(_Tiled, SplitConfig):
@@ -450,7 +589,9 @@ class _FilterGradient(_Tiled, SplitConfig):
 
     @property
     def pads_dy(self) -> bool:
-        return self.tile.rows.is_ragged or self.tile.columns.is_ragged
+        """Sums are computed again from x as it is stored, so a prologue skips those products."""
+        is_ragged = self.tile.rows.is_ragged or self.tile.columns.is_ragged
+        return is_ragged and not self.problem.has_prologue
 
     @property
     def sums(self) -> int:
@@ -473,8 +614,9 @@ class _FilterGradient(_Tiled, SplitConfig):
         )
 
     def constants(self) -> Constants:
-        own = {**self.multiplier, **self.sum_constants(), "HAS_BIAS": self.problem.bias}
-        return {**self.tile.constants(), **own}
+        own = {"HAS_BIAS": self.problem.bias, "PADS_DY": self.pads_dy}
+        own["MIRRORED"] = _is_mirrored(self.problem)
+        return {**self.tile_constants(), **self.sum_constants(), **own}
 
     def arguments(self) -> Fields:
         return {
@@ -485,6 +627,7 @@ class _FilterGradient(_Tiled, SplitConfig):
             "slots": divisor(self.slots),
             "slabs": divisor(self.slabs),
             "splits": self.splits,
+            "affine": self.affine_table(),
         }
 
 
@@ -494,7 +637,31 @@ class Depthwise(KernelAlgorithm):
     convolution = _Convolution
     filter_gradient = _FilterGradient
 
+    def supports(self, fusion: Fusion) -> bool:
+        return fusion.features <= _FEATURES and ACTIVATIONS[fusion.prologue.activation].keeps_zero
+
+    def _config_class(self, problem: Problem) -> type[KernelConfig]:
+        has_statistics = problem.reductions != PLAIN.reductions
+        return _WithStatistics if has_statistics else super()._config_class(problem)
+
+    def offer(
+        self, problem: Problem, hardware: Hardware, limits: Limits
+    ) -> list[Config] | Declined:
+        offered = super().offer(problem, hardware, limits)
+        if isinstance(offered, Declined) or problem.reductions == PLAIN.reductions:
+            return offered
+        geometry, limit = Geometry.of(problem), limits.workspace_bytes
+        needs = [_WithStatistics(problem, geometry, hardware, each).part_bytes for each in offered]
+        fitting = [each for each, needed in zip(offered, needs, strict=True) if needed <= limit]
+        return fitting or Declined(
+            f"its statistics need {min(needs)} bytes of workspace, and the limit is {limit}"
+        )
+
     def objection(self, problem: Problem) -> Declined | None:
+        if problem.reductions != PLAIN.reductions and not Geometry.of(problem).channels_last:
+            return not_depthwise(problem) or Declined(
+                f"takes statistics only in channels_last, got {problem.layout}"
+            )
         taps = math.prod(problem.weight[2:])
         if problem.dtype == torch.int8 and taps > _MOST_INT8_TAPS:
             return Declined(

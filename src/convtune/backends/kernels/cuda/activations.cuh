@@ -1,6 +1,23 @@
 // One struct for each row of fusion.ACTIVATIONS. A row without one does not compile.
 // Each treats NaN and infinity as PyTorch's own function does.
 
+// __expf and __fdividef spend three more instructions each on subnormal numbers, which a sum with 1
+// does not notice. These flush them to zero.
+#ifdef __CUDA_ARCH__
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#else
+INLINE float power_of_two(float x) { return __builtin_exp2f(x); }
+INLINE float reciprocal(float x) { return 1 / x; }
+#endif
+
 struct Identity {
   INLINE static float of(float x, float) { return x; }
 };
@@ -17,8 +34,9 @@ struct LeakyRelu {
   INLINE static float of(float x, float slope) { return x > 0 ? x : x * slope; }
 };
 
+// The GPU's tanh would be quicker, but 1 + tanh(x / 2) cancels where x is far below zero.
 struct Silu {
-  INLINE static float of(float x, float) { return __fdividef(x, 1 + __expf(-x)); }
+  INLINE static float of(float x, float) { return x * reciprocal(1 + power_of_two(-1.44269504f * x)); }
 };
 
 struct Gelu {

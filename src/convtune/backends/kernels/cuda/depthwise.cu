@@ -1,6 +1,6 @@
 // Depthwise convolution in registers: forward and backward-input.
 //
-//   result[n, k, p] = epilogue(sum over m < SUMMED, r of source[n, c, joined(p, r)] * w[f, r])
+//   result[n, k, p] = epilogue(sum over m < SUMMED, r of prologue(source)[n, c, joined(p, r)] * w[f, r])
 //   with f = k * SUMMED + m and c = f / SHARED
 //
 // A channel multiplier is SHARED in the forward direction and SUMMED in the backward one. Sums are
@@ -11,10 +11,20 @@
 // threads have neighbouring tiles and run on into the next plane, so small planes fill a block too.
 // Each source row is loaded once for a tile, and halos between tiles come from the L1 cache.
 //
+// Statistics, in channels-last only: a set is a sample or the whole batch, and a block stays within
+// one. Its threads' moments meet in shared memory, and statistics.cu merges the blocks' parts.
+//
 // Bound: memory bandwidth up to about 5x5, then the float32 rate.
 
 #include "epilogue.cuh"
+#include "moments.cuh"
 #include "register_tile.cuh"
+
+struct Statistics {
+  Part* parts;
+  Divisor set_blocks;  // Of one slab.
+  int set_tiles;
+};
 
 struct Arguments {
   View source, result;
@@ -23,6 +33,8 @@ struct Arguments {
   Tiling tiling;
   Divisor lanes, slabs;
   int slots, rounds;
+  AffineTable affine;
+  Statistics statistics;
 };
 
 constexpr int FILTER_ROW = Columns::TAPS * VECTOR;
@@ -64,6 +76,7 @@ INLINE void load_filter_row(float* row, const Arguments& args, int channel, int 
 
 INLINE void add_plane(ResultTile& sums, const Arguments& args, const Place& source, int channel,
                       int lane, int first_tap) {
+  const Affine affine = args.affine.at(source.image, source.channel);
   float filter[KEEPS_FILTER ? Rows::TAPS : 1][FILTER_ROW];
   if constexpr (KEEPS_FILTER) {
 #pragma unroll
@@ -74,7 +87,9 @@ INLINE void add_plane(ResultTile& sums, const Arguments& args, const Place& sour
 #pragma unroll
   for (int i = 0; i < SOURCE_ROWS; ++i) {
     SourceRow row;
-    load_row(row, args.source, source, i);
+    load_row(row, args.source, source, i, [&](int place, bool exists) {
+      row[place] = affine(row[place], place % VECTOR, exists);
+    });
 #pragma unroll
     for (int p = 0; p < Rows::TILE; ++p) {
       const int r = ROW_TAP[i * Rows::TILE + p];
@@ -89,8 +104,9 @@ INLINE void add_plane(ResultTile& sums, const Arguments& args, const Place& sour
 }
 
 // In two passes, so that no load of the side input has to wait behind a store.
-INLINE void store_tile(ResultTile& sums, const Arguments& args, const Place& first) {
-  constexpr int COUNT = RESULT_RUN * VECTOR;
+INLINE void store_tile(ResultTile& sums, RunningMoments<VECTOR>& moments, const Arguments& args,
+                       const Place& first) {
+  constexpr int COUNT = RESULT_RUN * VECTOR, RUNS = Rows::TILE * Columns::TILE / RESULT_RUN;
   Terms terms[VECTOR];
 #pragma unroll
   for (int v = 0; v < VECTOR; ++v) terms[v] = args.epilogue.rest(first.channel + v);
@@ -101,27 +117,65 @@ INLINE void store_tile(ResultTile& sums, const Arguments& args, const Place& fir
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) values[i] = terms[i % VECTOR].before_activation(values[i], side[i]);
   });
-  for_each_run(sums, args.result, first, [](float* values, Element* address, bool exists) {
-    if (exists) activated<COUNT>(values).store(address);
-  });
+  if constexpr (HAS_STATISTICS) {
+    Vector<COUNT> stored[RUNS];
+    bool is_stored[RUNS];
+    int run = 0;
+    for_each_run(sums, args.result, first, [&](float* values, Element* address, bool exists) {
+      stored[run] = activated<COUNT>(values);
+      if (exists) stored[run].store(address);
+      is_stored[run++] = exists;
+    });
+    moments.add(stored, is_stored);
+  } else {
+    for_each_run(sums, args.result, first, [](float* values, Element* address, bool exists) {
+      if (exists) activated<COUNT>(values).store(address);
+    });
+  }
+}
+
+// A thread for each channel merges the slots' moments, in their order.
+INLINE void store_parts(const RunningMoments<VECTOR>& moments, const Arguments& args, int set, int block,
+                        int first_channel) {
+  Moments* met = reinterpret_cast<Moments*>(shared_memory() + 4 * SUMMED * TAPS * FILTER_PITCH);
+#pragma unroll
+  for (int v = 0; v < VECTOR; ++v) met[threadIdx.x * VECTOR + v] = moments[v];
+  __syncthreads();
+
+  const int width = args.lanes.value * VECTOR, channels = args.result.size.channel;
+#pragma unroll 1
+  for (int own = threadIdx.x; own < min(width, channels - first_channel); own += blockDim.x) {
+    Moments total = met[own];
+#pragma unroll 1
+    for (int slot = 1; slot < args.slots; ++slot) total.merge(met[slot * width + own]);
+    const int entry = set * channels + first_channel + own;
+    args.statistics.parts[entry * args.statistics.set_blocks.value + block].store(total);
+  }
 }
 
 KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
   take_turn();
-  int slot = threadIdx.x, block = blockIdx.x, lane = 0, own_channel = 0;
+  int slot = threadIdx.x, block = blockIdx.x, lane = 0, first_channel = 0, own_channel = 0;
   if constexpr (CHANNELS_LAST) {
     lane = split_off(slot, args.lanes);
-    const int first_channel = split_off(block, args.slabs) * args.lanes.value * VECTOR;
+    first_channel = split_off(block, args.slabs) * args.lanes.value * VECTOR;
     stage_filter(args, first_channel);
     own_channel = first_channel + lane * VECTOR;
-    if (own_channel >= args.result.size.channel) return;
+    if (!HAS_STATISTICS && own_channel >= args.result.size.channel) return;
   }
+  int set = 0, set_tiles = 0;
+  if constexpr (HAS_STATISTICS) {
+    set = block;
+    block = split_off(set, args.statistics.set_blocks);
+    if (own_channel < args.result.size.channel) set_tiles = args.statistics.set_tiles;
+  }
+  RunningMoments<VECTOR> moments = {};
 
 #pragma unroll 1
   for (int round = 0; round < args.rounds; ++round) {
     const int index = (block * args.rounds + round) * args.slots + slot;
-    if (index >= args.tiling.count) return;
-    Place result = first_result(args.tiling[index]);
+    if (index >= (HAS_STATISTICS ? set_tiles : args.tiling.count)) break;
+    Place result = first_result(args.tiling[set * set_tiles + index]);
     if constexpr (CHANNELS_LAST) result.channel = own_channel;
 
     ResultTile sums;
@@ -142,6 +196,7 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
       add_plane(sums, args, source, result.channel, lane, plane * PLANE_TAPS);
     }
 
-    store_tile(sums, args, result);
+    store_tile(sums, moments, args, result);
   }
+  if constexpr (HAS_STATISTICS) store_parts(moments, args, set, block, first_channel);
 }

@@ -1,13 +1,18 @@
 // Depthwise convolution in registers: the filter's gradient, and the bias's in the same pass.
 //
-//   dw[k, r] = sum over n, p of dy[n, k, p] * x[n, k / SHARED, joined(p, r)]
+//   dw[k, r] = sum over n, p of dy[n, k, p] * prologue(x)[n, k / SHARED, joined(p, r)]
 //
 // Layout: a thread keeps one depth tap's plane of dw for its channels, and walks over tiles of dy.
 // A block is `lanes` channels by `slots` walkers, with whichever is contiguous in memory first.
 // Its walkers' sums meet in shared memory, in a fixed order.
 //
+// Neighbouring tiles share the halo of x, and would each run the prologue on it. So a kernel may be
+// MIRRORED: its tiles, the "result", are then those of x, and the "source" with its halo is dy.
+// Zeros that stand for no element of dy are left out of the sums, unless it PADS_DY.
+//
 // Bound: memory bandwidth up to about 5x5, then the float32 rate.
 
+#include "activations.cuh"
 #include "gradients.cuh"
 #include "register_tile.cuh"
 
@@ -17,6 +22,7 @@ struct Arguments {
   Tiling tiling;
   Divisor lanes, slots, slabs;
   int splits;
+  AffineTable affine;
 };
 
 constexpr int SUMS = PLANE_TAPS + 1;  // The last one is the bias's.
@@ -36,22 +42,32 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
   for (int index = split * slots + slot; index < tiles; index += args.splits * slots) {
     Place result = first_result(args.tiling[index]), source;
     result.channel = channel;
-    ResultTile gradient;
-    for_each_run(gradient, args.result, result, [](float* values, Element* address, bool exists) {
+    const Affine affine = args.affine.at(result.image, channel / SHARED);
+    ResultTile tile;
+    for_each_run(tile, args.result, result, [&](float* values, Element* address, bool exists) {
       load_floats<RESULT_RUN * VECTOR>(values, address, exists);
+      if constexpr (MIRRORED) {
+#pragma unroll
+        for (int i = 0; i < RESULT_RUN * VECTOR; ++i) values[i] = affine(values[i], i % VECTOR, exists);
+      }
     });
     if (first_source(source, args.source, result, depth_tap)) {
       source.channel = channel / SHARED;
 #pragma unroll
       for (int i = 0; i < SOURCE_ROWS; ++i) {
         SourceRow row;
-        load_row(row, args.source, source, i);
+        bool has_source[ROW_LENGTH * VECTOR];
+        load_row(row, args.source, source, i, [&](int place, bool exists) {
+          has_source[place] = exists;
+          if constexpr (!MIRRORED) row[place] = affine(row[place], place % VECTOR, exists);
+        });
 #pragma unroll
         for (int p = 0; p < Rows::TILE; ++p) {
           const int r = ROW_TAP[i * Rows::TILE + p];
           if (r < 0) continue;
           for_each_product([&](int q, int s, int place) {
-            sums[r * Columns::TAPS * VECTOR + s] += row[place] * gradient[p][q];
+            const bool has_dy = MIRRORED ? has_source[place] : has_result(args.result, result, p, q / VECTOR);
+            if (PADS_DY || has_dy) sums[r * Columns::TAPS * VECTOR + s] += row[place] * tile[p][q];
           });
         }
       }
@@ -60,7 +76,7 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
 #pragma unroll
       for (int i = 0; i < Rows::TILE * Columns::TILE * VECTOR; ++i) {
         constexpr int ROW = Columns::TILE * VECTOR;
-        sums[PLANE_TAPS * VECTOR + i % VECTOR] += gradient[i / ROW][i % ROW];
+        sums[PLANE_TAPS * VECTOR + i % VECTOR] += tile[i / ROW][i % ROW];
       }
     }
   }

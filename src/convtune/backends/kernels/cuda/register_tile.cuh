@@ -42,7 +42,38 @@ INLINE bool first_source(Place& source, const View& view, const Place& result, i
 
 INLINE int column_step(const View& view) { return CHANNELS_LAST ? view.step.column : 1; }
 
-INLINE void load_row(SourceRow& row, const View& view, const Place& first, int i) {
+// The prologue for a thread's channels. Its results stay float32.
+struct Affine {
+  float scale[VECTOR], shift[VECTOR];
+
+  // Padding was loaded as zero. It skips the scale and the shift, and the activation keeps a zero.
+  INLINE float operator()(float x, int v, bool exists) const {
+    if (Prologue::IS_AFFINE && exists) x = x * scale[v] + shift[v];
+    return activate<Prologue>(x);
+  }
+};
+
+struct AffineTable {
+  const float *scale, *shift;
+  int image_step;  // 0 if all samples share their entries.
+
+  INLINE Affine at(int image, int channel) const {
+    Affine affine;
+    if constexpr (Prologue::IS_AFFINE) {
+      const int first = image * image_step + channel;
+#pragma unroll
+      for (int v = 0; v < VECTOR; ++v) {
+        affine.scale[v] = load_float32(scale + first, v, true);
+        affine.shift[v] = load_float32(shift + first, v, true);
+      }
+    }
+    return affine;
+  }
+};
+
+// Calls visit(place, exists) for each value, once it is in the row.
+template <class Visit>
+INLINE void load_row(SourceRow& row, const View& view, const Place& first, int i, Visit visit) {
   const bool row_exists = !ROW_MAY_MISS[i] || within(first.row + ROW_OFFSET[i], view.size.row);
   Place start = first;
   start.row += ROW_OFFSET[i];
@@ -59,7 +90,15 @@ INLINE void load_row(SourceRow& row, const View& view, const Place& first, int i
     else if (count == 4) load_floats<4>(values, address, exists);
     else if (count < CHUNK) load_floats<CHUNK / 2>(values, address, exists);
     else load_floats<CHUNK>(values, address, exists);
+#pragma unroll
+    for (int k = 0; k < count; ++k) visit(LOAD_PLACE[j] * VECTOR + k, exists);
   }
+}
+
+// A ragged tile reaches beyond the result.
+INLINE bool has_result(const View& view, const Place& first, int p, int q) {
+  return (!Rows::IS_RAGGED || first.row + p * Rows::SPACING < view.size.row) &&
+         (!Columns::IS_RAGGED || first.column + q * Columns::SPACING < view.size.column);
 }
 
 // Calls visit(values, address, exists) for each RESULT_RUN columns of the tile.
@@ -73,8 +112,7 @@ INLINE void for_each_run(ResultTile& tile, const View& view, const Place& first,
 #pragma unroll
     for (int q = 0; q < Columns::TILE; q += RESULT_RUN) {
       const int offset = q * Columns::SPACING;
-      const bool exists = (!Rows::IS_RAGGED || start.row < view.size.row) &&
-                          (!Columns::IS_RAGGED || start.column + offset < view.size.column);
+      const bool exists = has_result(view, first, p, q);
       visit(tile[p] + q * VECTOR, base + static_cast<long long>(offset) * column_step(view), exists);
     }
   }
