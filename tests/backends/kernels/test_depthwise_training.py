@@ -5,7 +5,6 @@ import math
 
 import emulator
 import pytest
-import torch
 from kernel_cases import SMALL_GPU, expected_of, plant_fault
 from support import assert_exact_enough
 

@@ -265,7 +265,7 @@ class _Tiled(BlockConfig):
 
     @classmethod
     def ranking(cls, kernels: list[KernelConfig]) -> list[KernelConfig]:
-        """A prologue favours narrow vectors, whose tiles have less halo. Wide ones get a turn too."""
+        """A prologue favours narrow vectors, whose tiles have less halo. Wide ones get a turn."""
         ranked = super().ranking(kernels)
         if not ranked or not ranked[0].problem.has_prologue:
             return ranked

@@ -4,18 +4,18 @@
 // __expf and __fdividef spend three more instructions each on subnormal numbers, which a sum with 1
 // does not notice. These flush them to zero.
 #ifdef __CUDA_ARCH__
-INLINE float power_of_two(float x) {
+INLINE float flushed_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-INLINE float reciprocal(float x) {
+INLINE float flushed_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 #else
-INLINE float power_of_two(float x) { return __builtin_exp2f(x); }
-INLINE float reciprocal(float x) { return 1 / x; }
+INLINE float flushed_exp2(float x) { return __builtin_exp2f(x); }
+INLINE float flushed_reciprocal(float x) { return 1 / x; }
 #endif
 
 struct Identity {
@@ -36,7 +36,7 @@ struct LeakyRelu {
 
 // The GPU's tanh would be quicker, but 1 + tanh(x / 2) cancels where x is far below zero.
 struct Silu {
-  INLINE static float of(float x, float) { return x * reciprocal(1 + power_of_two(-1.44269504f * x)); }
+  INLINE static float of(float x, float) { return x * flushed_reciprocal(1 + flushed_exp2(-1.44269504f * x)); }
 };
 
 struct Gelu {
