@@ -19,6 +19,7 @@ from convtune.core.hardware import Hardware
 SWIZZLE_BYTES = 1024  # The pattern repeats after so many.
 MOST_STAGES = 12
 MOST_COPIED_ROWS = 1024
+MOST_POINTS = 2**31 - 2**16
 _CAPABILITY = (9, 0)
 
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # By rank. Offsets have as many, without a sign.
@@ -75,12 +76,16 @@ class ResultAxis(NamedTuple):
 
 @dataclass(frozen=True)
 class Steps:
-    """Axes start with the columns. `shifts` neighbouring taps of a row make one step."""
+    """Axes start with the columns. `shifts` neighbouring taps of a row make one step.
+
+    With several `planes`, a step also has all the taps of the outermost axis, which are so many.
+    """
 
     geometry: Geometry
     rank: int
     shifts: int = 1
     packed: int = 1  # Channels of a channels-first result that lie side by side.
+    planes: int = 1
 
     @property
     def slides(self) -> tuple[Slide, ...]:
@@ -89,6 +94,12 @@ class Steps:
     @property
     def halo(self) -> int:
         return (self.shifts - 1) * abs(self.geometry.columns.tap_step)
+
+    @property
+    def plane_taps(self) -> int:
+        """From a tap to the one that reads the next plane."""
+        *inner, outermost = self.slides
+        return outermost.tap_step * math.prod(s.taps for s in inner) if self.planes > 1 else 0
 
     @property
     def woven(self) -> int:
@@ -126,6 +137,8 @@ class Steps:
             phase = backwards[::-1]
             columns, *others = (s.phases()[p] for s, p in zip(self.slides, phase, strict=True))
             leftmost = sorted(columns, key=lambda pair: pair[1])[:: self.shifts]
+            if self.planes > 1:
+                others[-1] = [min(others[-1], key=lambda pair: pair[1])]
             phases[phase] = [
                 Step(
                     sum(tap * step for (tap, _), step in zip(picks[::-1], tap_steps, strict=True)),
@@ -140,8 +153,8 @@ class Steps:
         return [step for steps in self.by_phase.values() for step in steps]
 
     @functools.cached_property
-    def result_axes(self) -> list[ResultAxis]:
-        """The last is the images. Without phases, axes are merged where they can be."""
+    def unmerged_axes(self) -> list[ResultAxis]:
+        """The last is the images."""
         view = self.geometry.result
         steps = (view.step.column, view.step.row, view.step.depth)
         axes = [
@@ -150,7 +163,12 @@ class Steps:
         ]
         if self.woven > 1:
             axes[0] = axes[0]._replace(grid=axes[0].grid * self.woven, spread=1)
-        axes.append(ResultAxis(view.size.image, view.size.image, view.step.image))
+        return [*axes, ResultAxis(view.size.image, view.size.image, view.step.image)]
+
+    @functools.cached_property
+    def result_axes(self) -> list[ResultAxis]:
+        """Without phases, axes are merged where they can be. With planes, they span only one."""
+        axes = self.unmerged_axes[:-2] if self.planes > 1 else self.unmerged_axes
         if len(self.by_phase) > 1:
             return axes
         merged = axes[:1]
@@ -173,7 +191,7 @@ class Steps:
             return Declined(f"needs at most {_MOST_TAPS} taps, got {self.geometry.taps}")
         if declined := not_within_corners(self.walks, max(max(s.offsets) for s in self.steps)):
             return declined
-        if self.points * self.woven > 2**31 - 2**16:
+        if self.points * self.woven > MOST_POINTS:
             return Declined(f"needs under 2^31 points, with their halos; got {self.points}")
         return None
 

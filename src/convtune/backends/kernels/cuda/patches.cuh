@@ -11,9 +11,47 @@ struct Axis {
   int size, step;
 };
 
+constexpr bool ROLLS = PLANES > 1;
+
+struct Segment {
+  int image, first_plane;
+};
+
+// Tiles that roll take `length` planes of the outermost axis, one in each phase. Points are numbered
+// by image, by such a segment, and then within a plane, which is padded to whole tiles.
+template <bool HAS_SEGMENTS>
+struct Segments {
+  Divisor plane_points, segments;
+  int length, planes, plane_step, sample_step;
+
+  INLINE int phases() const { return length; }
+
+  // Leaves the point's number within its plane.
+  INLINE Segment split_off_segment(int& point) const {
+    int image = point;
+    point = split_off(image, plane_points);
+    const int first_plane = split_off(image, segments) * length;
+    return {image, first_plane};
+  }
+
+  INLINE bool locate_plane(unsigned& offset, int& point, int phase) const {
+    const Segment segment = split_off_segment(point);
+    offset += segment.image * unsigned(sample_step) + (segment.first_plane + phase) * unsigned(plane_step);
+    return segment.first_plane + phase < planes;
+  }
+};
+
+template <>
+struct Segments<false> {
+  INLINE int phases() const { return PHASES; }
+  INLINE Segment split_off_segment(int&) const { return {}; }
+  INLINE bool locate_plane(unsigned&, int&, int) const { return true; }
+};
+
 // A point's number is read as AXES digits and an image. In a phase, digit i means place
-// digit * SPREAD[i] + PHASE_PLACE[phase, i]. A grid may be wider than its axis.
-struct Result {
+// digit * SPREAD[i] + PHASE_PLACE[phase, i]. A grid may be wider than its axis. With segments, the
+// digits are those within a plane, whose last axis stands for the images.
+struct Result : Segments<ROLLS> {
   Element* data;
   Axis axes[AXES ? AXES : 1];
   int images, image_step, channels, channel_step;
@@ -21,6 +59,7 @@ struct Result {
   INLINE bool locate(int& offset, int point, int channel, int phase) const {
     bool exists = channel < channels;
     unsigned sum = channel * unsigned(CHANNELS_LAST ? 1 : channel_step);
+    exists &= locate_plane(sum, point, phase);
 #pragma unroll
     for (int i = 0; i < AXES; ++i) {
       int place = split_off(point, axes[i].grid);
@@ -129,8 +168,8 @@ struct Patch {
   }
 
   // Complete after finish_copies() and __syncwarp().
-  INLINE void fetch_side(const Result& result, const Element* side) const {
-    for_each_vector(result, 0, [&](char* to, int offset, bool exists) {
+  INLINE void fetch_side(const Result& result, const Element* side, int phase) const {
+    for_each_vector(result, phase, [&](char* to, int offset, bool exists) {
       constexpr int BYTES = Vector<VECTOR>::BYTES;
       if constexpr (BYTES >= 4) start_copy<BYTES>(to, exists ? side + offset : side, exists);
       else Vector<VECTOR>::load(side + offset, exists).store(to);

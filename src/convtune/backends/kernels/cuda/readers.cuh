@@ -81,7 +81,7 @@ INLINE void read_tiles(Handover& handover, const Arguments& args) {
       }
       const int end = has_work ? min(set_end, tile_end) : 0;
 #pragma unroll 1
-      for (int phase = 0; phase < PHASES; ++phase) {
+      for (int phase = 0; phase < result.phases(); ++phase) {
         if (from == first) handover.take(parity);
 #pragma unroll 1
         for (int point = from + walker; point < end; point += READ_AT_ONCE * WALKERS) {
