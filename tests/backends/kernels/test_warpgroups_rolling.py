@@ -1,4 +1,4 @@
-"""warpgroup_gemm's blocks that keep their filters in shared memory, and roll from plane to plane."""
+"""Blocks of warpgroup_gemm that keep their filters in shared memory, and roll along planes."""
 
 import dataclasses
 
