@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from convtune.backends.base import Declined
-from convtune.backends.kernels.algorithm import KernelAlgorithm
+from convtune.backends.kernels.block_statistics import StatisticsAlgorithm
 from convtune.backends.kernels.boxes import Channels
 from convtune.backends.kernels.config import Footprint, Work
 from convtune.backends.kernels.geometry import Geometry, even_tile
@@ -20,6 +20,7 @@ from convtune.backends.kernels.strips import (
     StripConvolution,
     StripGradient,
     Strips,
+    StripStatistics,
     granule,
     not_for_strips,
     tile_configs,
@@ -152,6 +153,17 @@ class _Convolution(_Dense, StripConvolution):
         )
 
 
+class _WithStatistics(_Dense, StripStatistics):
+    @classmethod
+    def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
+        count = geometry.source.size.channel
+        whole = (each for each in _Convolution.space(problem, geometry) if each["sources"] == count)
+        return cls.within_sets(problem, whole)
+
+    def estimate(self) -> float:
+        return super().estimate() + self.hardware.launch_seconds  # For rearranging the filter.
+
+
 class _FilterGradient(_Dense, StripGradient):
     @classmethod
     def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
@@ -166,10 +178,11 @@ class _FilterGradient(_Dense, StripGradient):
                 yield {**tile, **slab, "sources": sources, "shares": shares}
 
 
-class ImplicitGemm(KernelAlgorithm):
+class ImplicitGemm(StatisticsAlgorithm):
     name = "implicit_gemm"
     optimism = 0.75
     convolution = _Convolution
+    with_statistics = _WithStatistics
     filter_gradient = _FilterGradient
 
     def objection(self, problem: Problem) -> Declined | None:

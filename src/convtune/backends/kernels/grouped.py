@@ -11,14 +11,20 @@ from collections.abc import Iterator
 import torch
 
 from convtune.backends.base import Declined
-from convtune.backends.kernels.algorithm import KernelAlgorithm
+from convtune.backends.kernels.block_statistics import StatisticsAlgorithm
 from convtune.backends.kernels.boxes import Channels
 from convtune.backends.kernels.geometry import Geometry
-from convtune.backends.kernels.rolling import RollingConvolution, RollingGradient, groups_a_bundle
+from convtune.backends.kernels.rolling import (
+    RollingConvolution,
+    RollingGradient,
+    RollingStatistics,
+    groups_a_bundle,
+)
 from convtune.backends.kernels.strips import (
     StripConvolution,
     StripGradient,
     Strips,
+    StripStatistics,
     granule,
     not_for_strips,
     tile_configs,
@@ -79,6 +85,12 @@ class _Convolution(_Grouped, StripConvolution):
             yield {**tiling, "strip": strip, "warps": warps}
 
 
+class _WithStatistics(_Grouped, StripStatistics):
+    @classmethod
+    def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
+        return cls.within_sets(problem, _Convolution.space(problem, geometry))
+
+
 class _FilterGradient(_Grouped, StripGradient):
     @classmethod
     def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
@@ -87,10 +99,11 @@ class _FilterGradient(_Grouped, StripGradient):
                 yield {**tiling, "shares": shares}
 
 
-class Grouped(KernelAlgorithm):
+class Grouped(StatisticsAlgorithm):
     name = "grouped"
     optimism = 0.6
     convolution = _Convolution
+    with_statistics = _WithStatistics
     filter_gradient = _FilterGradient
 
     def objection(self, problem: Problem) -> Declined | None:
@@ -103,14 +116,16 @@ class Grouped(KernelAlgorithm):
         return not_for_strips(problem)
 
 
-class GroupedRolling(KernelAlgorithm):
+class GroupedRolling(StatisticsAlgorithm):
     name = "grouped_rolling"
     optimism = 0.8
     convolution = RollingConvolution
+    with_statistics = RollingStatistics
     filter_gradient = RollingGradient
 
     def objection(self, problem: Problem) -> Declined | None:
-        return _unfit_groups(problem) or _unfit_tensors(problem) or _unfit_window(problem)
+        unfit = _unfit_groups(problem) or _unfit_tensors(problem) or _unfit_window(problem)
+        return unfit or _unfit_statistics(problem)
 
 
 def _unfit_groups(problem: Problem) -> Declined | None:
@@ -144,4 +159,14 @@ def _unfit_window(problem: Problem) -> Declined | None:
         return Declined(f"needs strides of at most {_MOST_STRIDE}, got {problem.stride}")
     if (reach := max(axis.reach for axis in problem.axes)) > _MOST_REACH:
         return Declined(f"needs a window that reaches over at most {_MOST_REACH}, got {reach}")
+    return None
+
+
+def _unfit_statistics(problem: Problem) -> Declined | None:
+    """A thread's points lie in several samples at once."""
+    extent = problem.reductions.statistics
+    if extent != "none" and (problem.direction, extent) != ("forward", "channel"):
+        return Declined(
+            f"takes only channel statistics, forward, got {extent} statistics, {problem.direction}"
+        )
     return None

@@ -9,6 +9,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 
 from convtune.backends.kernels import fusion, sheet
+from convtune.backends.kernels.block_statistics import NO_PARTS, BlockStatistics
 from convtune.backends.kernels.config import (
     CLOCK,
     PRODUCT_OPERATIONS,
@@ -374,6 +375,7 @@ class RollingConvolution(Rolling):
             "RESULT_SLOTS": self.result_slots,
             "FILTER_PITCH": self.filter_pitch,
             "FILTER_START": self.filter_start,
+            "HAS_STATISTICS": False,
         }
 
     def arguments(self) -> Fields:
@@ -383,7 +385,39 @@ class RollingConvolution(Rolling):
             "filter_pieces": math.prod(self.problem.weight) // 8,
             "epilogue": fusion.started_fields(self.problem),
             "recompute": recompute_fields(self.problem, self.geometry),
+            "parts": NO_PARTS,
         }
+
+
+class RollingStatistics(BlockStatistics, RollingConvolution):
+    """Forward, with the statistics of the whole batch."""
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """Of the 6 for an octet's sums, ptxas finds 4 among those that the plain kernel has."""
+        return super().registers + 2 * self.octets
+
+    @property
+    def shared_bytes(self) -> int:
+        return max(super().shared_bytes, 12 * 2 * self.octets * 32 * self.warps)
+
+    @property
+    def parts(self) -> int:
+        return self.runs.total
+
+    def work(self) -> Work:
+        own, strip = super().work(), self.config["strip"]
+        adding = 2 * strip * (10 * self.octets + 2) + 20
+        return dataclasses.replace(own, instructions=own.instructions + self.warps * adding)
+
+    def estimate(self) -> float:
+        return super().estimate() + self.merging_seconds
+
+    def constants(self) -> Constants:
+        return {**super().constants(), "HAS_STATISTICS": True}
+
+    def arguments(self) -> Fields:
+        return {**super().arguments(), "parts": self.part_fields()}
 
 
 class RollingGradient(Rolling, SplitConfig):

@@ -10,6 +10,7 @@ from typing import ClassVar
 from convtune.backends.base import Declined
 from convtune.backends.kernels import fusion
 from convtune.backends.kernels.algorithm import not_for_tensor_cores
+from convtune.backends.kernels.block_statistics import BlockStatistics
 from convtune.backends.kernels.boxes import (
     Box,
     Boxed,
@@ -34,6 +35,7 @@ _MOST_PHASES = 64
 _MOST_STEPS = 2048
 _MOST_STRIP_SUMS, _MOST_GRADIENT_SUMS = 128, 96  # In one thread.
 _MOST_UNROLLED_PRODUCTS = 600
+_MOST_ROUNDS = 64  # Tiles that add to one mean, each with a rounding.
 
 
 def not_for_strips(problem: Problem) -> Declined | None:
@@ -282,6 +284,69 @@ class StripConvolution(Strips):
             "strip_weights.cu", problem.dtype, constants, *grid, arguments, starts_early=True
         )
         return Schedule([arranging, self.launch()], self.filter_bytes)
+
+
+class StripStatistics(BlockStatistics, StripConvolution):
+    """With the result's statistics. Its blocks fill depth / 2 of the GPU's room."""
+
+    file = "strips_statistics.cu"
+    depths = (2, 4, 8)
+
+    @classmethod
+    def within_sets(cls, problem: Problem, configs: Iterator[Config]) -> Iterator[Config]:
+        """No tile may span two samples that have statistics of their own."""
+        is_whole = fusion.statistics_sets(problem) == 1
+        return (config if is_whole else {**config, "images": 1} for config in configs)
+
+    @property
+    def set_tiles(self) -> int:
+        return self.tiles // self.sets
+
+    @functools.cached_property
+    def parts(self) -> int:
+        room = self.hardware.processors * self.footprint.min_blocks(self.hardware)
+        wanted = self.config["depth"] * room // 2 // (self.sets * self.slabs)
+        return min(max(wanted, ceil_div(self.set_tiles, _MOST_ROUNDS)), self.set_tiles)
+
+    @property
+    def parts_offset(self) -> int:
+        return self.filter_bytes
+
+    @property
+    def blocks(self) -> int:
+        return self.sets * self.parts * self.slabs
+
+    def is_feasible(self) -> bool:
+        return not self.result.transposes and super().is_feasible()
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        threads, vector = 32 * self.config["warps"], self.result.vector
+        shared = self.source.bytes + self.result.bytes + 4 * (2 * vector + 1) * threads
+        return Footprint(threads, self.registers, max(shared, 12 * vector * threads))
+
+    def work(self) -> Work:
+        warps, vector = self.config["warps"], self.result.vector
+        adding = self.result.points * self.result.slots * (4 + 1 / vector) / 32
+        saving, rounds = warps * (4 * vector + 2), self.set_tiles / self.parts
+        own, merging = super().work(), warps * 30 * vector
+        return Work(
+            instructions=rounds * (own.instructions + adding + 2 * saving) + merging,
+            cache_cycles=rounds * (own.cache_cycles + saving),
+            memory_bytes=rounds * own.memory_bytes,
+            waits=math.ceil(rounds) * own.waits + 1,
+            tensor_products=rounds * own.tensor_products,
+        )
+
+    def estimate(self) -> float:
+        return super().estimate() + self.merging_seconds
+
+    def constants(self) -> Constants:
+        # Layers before a norm seldom have a bias, and its loads would be a tenth of the work.
+        return {**super().constants(), **fusion.constants(self.problem)}
+
+    def arguments(self) -> Fields:
+        return {**super().arguments(), "parts": self.part_fields(), "set_tiles": self.set_tiles}
 
 
 class StripGradient(Strips, BoxedGradient):

@@ -98,12 +98,14 @@ struct Epilogue {
   }
 };
 
-// Puts two results in shared memory, in the place of their side input.
+// Puts two results in shared memory, in the place of their side input, and returns them.
 template <class Number>
-INLINE void finish_pair(char* place, const Number* sums, const Terms& first, const Terms& second) {
+INLINE Vector<2> finish_pair(char* place, const Number* sums, const Terms& first, const Terms& second) {
   Vector<2> side = {};
   if constexpr (HAS_SIDE) load_shared<Vector<2>::BYTES>(side.words, place);
   const float values[2] = {first.before_activation(sums[0], side[0]),
                            second.before_activation(sums[1], side[1])};
-  activated<2>(values).store(place);
+  const Vector<2> results = activated<2>(values);
+  results.store(place);
+  return results;
 }

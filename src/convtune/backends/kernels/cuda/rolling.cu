@@ -8,6 +8,7 @@
 // A strided backward_input has a phase of results for each remainder of row and of column.
 // Results wait one step in shared memory, in the place of their side input, and leave in pieces.
 // Where groups share a product, the block RECOMPUTES its results that are NaN.
+// With HAS_STATISTICS, a thread also adds up the results that it rounds.
 //
 // Bound: memory bandwidth. At 32 channels a group, the tensor cores take about as long.
 
@@ -15,6 +16,7 @@
 #include "recompute.cuh"
 #include "sheet.cuh"
 #include "rolling_weights.cuh"
+#include "rolling_statistics.cuh"
 
 struct Arguments {
   Sheet source, result;
@@ -23,6 +25,7 @@ struct Arguments {
   int filter_pieces;
   Epilogue epilogue;
   Recompute recompute;
+  BlockParts parts;
 };
 
 constexpr int PHASES = Result::LINES * Result::SCALE;
@@ -65,7 +68,8 @@ INLINE void add_products(Sums& sums, const char* own, const Weights& weights) {
   }
 }
 
-INLINE void finish_oldest(char* own, const Sums& sums, const Terms (&terms)[OCTETS][2], bool& saw_nan) {
+INLINE void finish_oldest(char* own, const Sums& sums, const Terms (&terms)[OCTETS][2], bool& saw_nan,
+                          Rounded& rounded) {
 #pragma unroll
   for (int i = 0; i < PHASES * 2 * STRIP; ++i) {
     const int phase = i / (2 * STRIP), eighth = i % (2 * STRIP);
@@ -75,7 +79,7 @@ INLINE void finish_oldest(char* own, const Sums& sums, const Terms (&terms)[OCTE
     for (int n = 0; n < OCTETS; ++n) {
       const float* pair = sums[0][phase][eighth / 2][n] + eighth % 2 * 2;
       saw_nan |= has_nan(pair[0], pair[1]);
-      finish_pair(point + 16 * n, pair, terms[n][0], terms[n][1]);
+      rounded[eighth].words[n] = finish_pair(point + 16 * n, pair, terms[n][0], terms[n][1]).words[0];
     }
   }
 }
@@ -149,6 +153,7 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
   const char* own_source = sources + computed_once(task.in_source() + lane % 16 * Source::PITCH);
   char* own_result = results + computed_once(task.in_result() + lane / 4 * Result::PITCH + lane % 4 * 4);
   Sums sums = {};
+  RunStatistics statistics(args.result, run, task);
   bool saw_nan = false;
   int source_slot = 0, last_source_slot = AHEAD * Source::BYTES;
   int result_slot = 0, last_result_slot = 0, side_slot = AHEAD * Result::BYTES;
@@ -160,19 +165,25 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
     if (step > LAG) result_pieces.store(results + last_result_slot, args.result, result_row);
     if (step == run.steps) break;
 
+    Rounded rounded;
     if (real_steps & 1) {
       grow_older(sums, starts);
       add_products(sums, own_source + source_slot, weights);
-      finish_oldest(own_result + result_slot, sums, terms, saw_nan);
+      finish_oldest(own_result + result_slot, sums, terms, saw_nan, rounded);
     } else {
       grow_older(sums, starts);
-      finish_oldest(own_result + result_slot, sums, terms, saw_nan);
+      finish_oldest(own_result + result_slot, sums, terms, saw_nan, rounded);
     }
+    if constexpr (HAS_STATISTICS) statistics.add(rounded, args.result, result_row, step - LAG);
 
     last_source_slot = source_slot, last_result_slot = result_slot;
     source_slot = next_slot<STAGES, Source::BYTES>(source_slot);
     result_slot = next_slot<RESULT_SLOTS, Result::BYTES>(result_slot);
     side_slot = next_slot<RESULT_SLOTS, Result::BYTES>(side_slot);
   }
-  if (RECOMPUTES && __syncthreads_or(saw_nan)) recompute_run(args, slab, run);
+  if (RECOMPUTES && __syncthreads_or(saw_nan)) {
+    recompute_run(args, slab, run);
+    if constexpr (HAS_STATISTICS) statistics.read_again(args.result, slab, run, task);
+  }
+  if constexpr (HAS_STATISTICS) statistics.write(args.parts, slab, index, task);
 }

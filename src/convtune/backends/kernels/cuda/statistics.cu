@@ -4,7 +4,7 @@
 // of them, and an item is one vector of COUNT elements in it. A block is `lanes` columns by `walkers`
 // threads that share their items, with whichever is contiguous in memory first. If `splits` blocks
 // share a column, their moments go to `parts`, and a second launch, which MERGES, takes those as items,
-// in a fixed order. It does the same for readers.cuh.
+// in a fixed order. It does the same for the parts that a convolution has written.
 //
 // Bound: memory bandwidth. Aim for half the time of a plain copy.
 
@@ -60,25 +60,6 @@ INLINE int parts_of(const Arguments& args, int set) {
   return min(last - first + 1, args.items / args.parts_a_tile) * args.parts_a_tile;
 }
 
-// Leaves each column's total with its first walker.
-INLINE void merge_walkers(Moments* moments, const Arguments& args, int walker) {
-  Moments* own = reinterpret_cast<Moments*>(shared_memory()) + threadIdx.x;
-  const int step = CHANNELS_LAST ? args.lanes.value : 1;
-  for (int left = args.walkers.value; left > 1;) {
-    const int half = (left + 1) / 2;
-    if (walker >= half && walker < left) {
-#pragma unroll
-      for (int i = 0; i < CHANNELS; ++i) own[i * THREADS] = moments[i];
-    }
-    __syncthreads();
-    if (walker + half < left) {
-#pragma unroll
-      for (int i = 0; i < CHANNELS; ++i) moments[i].merge(own[i * THREADS + half * step]);
-    }
-    left = half;
-  }
-}
-
 KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
   int set = blockIdx.x, major = threadIdx.x;
   const int slab = split_off(set, args.slabs), split = split_off(set, args.splits);
@@ -101,7 +82,7 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
 #pragma unroll
     for (int i = 0; i < CHANNELS; ++i) moments[i] = running[i];
   }
-  merge_walkers(moments, args, walker);
+  merge_walkers<CHANNELS>(moments, threadIdx.x, walker, args.walkers.value, CHANNELS_LAST ? args.lanes.value : 1);
 
   if (walker > 0 || !exists) return;
 #pragma unroll

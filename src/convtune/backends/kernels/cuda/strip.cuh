@@ -100,3 +100,18 @@ struct Strip {
     });
   }
 };
+
+// A whole tile, where one box holds all the channels of its sums. The warps take strips in turn.
+template <class Arguments>
+INLINE void compute_box(char* result, const char* source, const Arguments& args, int slab) {
+#pragma unroll 1
+  for (int task = warp_index(); task < BUNDLES * STRIPS; task += WARPS) {
+    Strip strip(task, source, args.epilogue, slab, args.result.size.channel);
+#pragma unroll
+    for (int phase = 0; phase < PHASES; ++phase) {
+      strip.start();
+      strip.add(phase, args.fragments + (slab * BUNDLES + strip.bundle) * BUNDLE_WORDS);
+      strip.store(phase, result, args.epilogue);
+    }
+  }
+}

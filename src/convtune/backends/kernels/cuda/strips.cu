@@ -37,16 +37,7 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
   finish_copies();
   __syncthreads();
 
-#pragma unroll 1
-  for (int task = warp_index(); task < BUNDLES * STRIPS; task += WARPS) {
-    Strip strip(task, source, args.epilogue, slab, args.result.size.channel);
-#pragma unroll
-    for (int phase = 0; phase < PHASES; ++phase) {
-      strip.start();
-      strip.add(phase, args.fragments + (slab * BUNDLES + strip.bundle) * BUNDLE_WORDS);
-      strip.store(phase, result, args.epilogue);
-    }
-  }
+  compute_box(result, source, args, slab);
   __syncthreads();
   const bool saw_nan = store_box<Result, RECOMPUTES>(result, args.result, tile);
   if (RECOMPUTES && __syncthreads_or(saw_nan)) recompute_box<Result>(args.recompute, tile);
