@@ -1,4 +1,4 @@
-"""The statistics that thin, implicit_gemm, grouped and grouped_rolling take of their results."""
+"""The statistics that thin, implicit_gemm, grouped and grouped_rolling take, and their prologue."""
 
 import dataclasses
 import math
@@ -6,9 +6,9 @@ import math
 import emulator
 import pytest
 import torch
-from kernel_cases import SMALL_GPU, plant_fault
+from kernel_cases import SMALL_GPU, emulate, plant_fault
 
-from convtune import Epilogue, Problem, Reductions
+from convtune import Epilogue, Problem, Prologue, Reductions
 from convtune.backends.base import Declined, Limits
 from convtune.backends.kernels.dense import ImplicitGemm, Thin
 from convtune.backends.kernels.grouped import Grouped, GroupedRolling
@@ -55,6 +55,11 @@ RAGGED = {
         layer((3, 8, 21, 23), (8, 8, 2, 2), direction="backward_input", stride=2, **BY_SAMPLE),
         {"rows": 4},
     ),
+    "a prologue by sample, on padded channels": (
+        DENSE,
+        layer((3, 20, 13, 21), (24, 20, 1, 1), padding=0, prologue=Prologue("relu6", "sample")),
+        {"rows": 5},
+    ),
     "groups that share a product": (
         GROUPED,
         layer((3, 12, 19, 21), (12, 2, 3, 3), groups=6, dtype="float16"),
@@ -72,7 +77,16 @@ RAGGED = {
     ),
 }
 SHARING = [name for name in RAGGED if "share a product" in name]
+GRADIENT = {"direction": "backward_filter", "padding": 0, "reductions": Reductions()}
+GRADIENTS = [
+    layer((3, 76, 8, 16), (24, 76, 1, 1), prologue=Prologue("silu", "channel"), **GRADIENT),
+    layer((5, 9, 2, 4, 4), (10, 9, 1, 1, 1), prologue=Prologue("relu", "sample"), **GRADIENT),
+]
 TYPICAL = [
+    (
+        DENSE,
+        layer((32, 96, 56, 56), (24, 96, 1, 1), padding=0, prologue=Prologue("relu6", "channel")),
+    ),
     (THIN, layer((128, 3, 224, 224), (32, 3, 3, 3), stride=2, bias=False)),
     (THIN, layer((2, 4, 64, 64, 64), (32, 4, 3, 3, 3), **BY_SAMPLE)),
     (DENSE, layer((32, 16, 112, 112), (96, 16, 1, 1), padding=0, bias=False)),
@@ -127,6 +141,20 @@ def test_matches_float64_in_the_emulator(name):
     assert failure_of(RAGGED[name][1], emulated(kernel)) is None
 
 
+@pytest.mark.parametrize("problem", GRADIENTS, ids=str)
+def test_a_filter_gradient_repeats_the_prologue(problem):
+    ranked = DENSE.ranked(problem.replace(device="cuda"), SMALL_GPU)
+
+    emulate(min(ranked, key=lambda kernel: kernel.config["sources"]))
+
+
+def test_a_filter_gradient_with_a_prologue_has_no_tile_whose_nan_would_be_computed_again():
+    problem = GRADIENTS[0].replace(input=(3, 76, 7, 7))
+
+    assert DENSE.ranked(problem.replace(prologue=Prologue()), SMALL_GPU)
+    assert not DENSE.ranked(problem, SMALL_GPU)
+
+
 def test_the_emulator_notices_statistics_that_keep_a_false_nan(monkeypatch):
     name = "rolling, in groups that share a product"
     kernel = chosen(name)
@@ -162,6 +190,8 @@ def test_compiles(name):
     [
         (DENSE, {"layout": "channels_first"}, "only in channels_last"),
         (DENSE, {"weight": (9, 16, 3, 3)}, "even number of channels, got 9"),
+        (DENSE, {"prologue": Prologue("relu")}, "only with one tap"),
+        (DENSE, {"prologue": Prologue("relu"), "reductions": Reductions()}, "with statistics"),
         (ROLLING, BY_SAMPLE, "got sample statistics"),
         (ROLLING, {"direction": "backward_input"}, "backward_input"),
     ],
@@ -179,7 +209,8 @@ def test_matches_float64_and_repeats_its_bits_on_a_gpu(cache):
         hardware_of(torch.device("cuda", 0)),
     )
     kernels = [(RAGGED[name][0], chosen(name, hardware)) for name in RAGGED]
-    kernels += [(f, f.ranked(p.replace(device="cuda"), hardware)[0]) for f, p in TYPICAL]
+    best = [*TYPICAL, *((DENSE, problem) for problem in GRADIENTS)]
+    kernels += [(f, f.ranked(p.replace(device="cuda"), hardware)[0]) for f, p in best]
 
     plans = parallel_map(lambda p: p[0].prepare(p[1].problem, p[1].config, limits), kernels)
 

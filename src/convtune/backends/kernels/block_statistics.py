@@ -1,6 +1,5 @@
 """Statistics that a convolution's blocks take of what they store: cuda/block_moments.cuh."""
 
-import math
 from abc import abstractmethod
 from typing import ClassVar
 
@@ -17,8 +16,8 @@ from convtune.core.problem import Problem
 from convtune.launch.program import Offset, Slot
 
 # The split plan's search compiles the plain kernels as well, so few of these are added to it.
-_OFFERED, _OFFERED_FOR_A_SHORT_READ = 4, 2
-_SHORT_READ_SECONDS = 10e-6
+_OFFERED, _OFFERED_FOR_SHORT_PASSES = 4, 2
+_SHORT_SECONDS = 10e-6
 
 NO_PARTS: Fields = {"data": NULL, "workers": divisor(1), "channels": 0}
 
@@ -79,18 +78,16 @@ class StatisticsAlgorithm(KernelAlgorithm):
         self, problem: Problem, hardware: Hardware, limits: Limits
     ) -> list[Config] | Declined:
         offered = super().offer(problem, hardware, limits)
-        is_plain = problem.reductions == PLAIN.reductions
+        is_plain = problem.fusion.features <= BASIC_EPILOGUE
         if isinstance(offered, Declined) or is_plain or limits.effort == "thorough":
             return offered
-        reading = math.prod(problem.shapes[2]) * problem.dtype.itemsize / hardware.bandwidth
-        return offered[: _OFFERED_FOR_A_SHORT_READ if reading < _SHORT_READ_SECONDS else _OFFERED]
+        saved = fusion.passes_seconds(problem.replace(epilogue=PLAIN.epilogue), hardware)
+        return offered[: _OFFERED_FOR_SHORT_PASSES if saved < _SHORT_SECONDS else _OFFERED]
 
     def refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
         declined = super().refusal(problem, hardware)
         if declined or problem.reductions == PLAIN.reductions:
             return declined
-        if problem.direction == "backward_filter" or not problem.dtype.is_floating_point:
-            return Declined("takes statistics only of a floating-point convolution's result")
         if not Geometry.of(problem).channels_last:
             return Declined(f"takes statistics only in channels_last, got {problem.layout}")
         if (channels := problem.shapes[2][1]) % 2:

@@ -27,6 +27,7 @@ from convtune.backends.kernels.strips import (
 )
 from convtune.core.arithmetic import ceil_div, round_up
 from convtune.core.decision import Config
+from convtune.core.fusion import PLAIN, Fusion
 from convtune.core.problem import THIN_CHANNELS, Problem, is_dense_layer
 from convtune.launch.program import Offset, Slot
 
@@ -157,8 +158,7 @@ class _WithStatistics(_Dense, StripStatistics):
     @classmethod
     def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
         count = geometry.source.size.channel
-        whole = (each for each in _Convolution.space(problem, geometry) if each["sources"] == count)
-        return cls.within_sets(problem, whole)
+        return (each for each in _Convolution.space(problem, geometry) if each["sources"] == count)
 
     def estimate(self) -> float:
         return super().estimate() + self.hardware.launch_seconds  # For rearranging the filter.
@@ -185,13 +185,16 @@ class ImplicitGemm(StatisticsAlgorithm):
     with_statistics = _WithStatistics
     filter_gradient = _FilterGradient
 
+    def supports(self, fusion: Fusion) -> bool:
+        return super().supports(fusion._replace(prologue=PLAIN.prologue))
+
     def objection(self, problem: Problem) -> Declined | None:
         if not is_dense_layer(problem):
             return Declined(
                 f"needs one group of at least {THIN_CHANNELS} channels in and out, "
                 f"got groups={problem.groups} and weight={problem.weight}"
             )
-        return not_for_strips(problem)
+        return not_for_strips(problem) or _unfit_prologue(problem)
 
 
 class Thin(ImplicitGemm):
@@ -206,4 +209,22 @@ class Thin(ImplicitGemm):
                 f"needs one group of under {THIN_CHANNELS} channels in or out, "
                 f"got groups={problem.groups} and weight={problem.weight}"
             )
-        return not_for_strips(problem)
+        return not_for_strips(problem) or _unfit_prologue(problem)
+
+
+def _unfit_prologue(problem: Problem) -> Declined | None:
+    """It is for the layers between two norms in training, which memory bandwidth bounds."""
+    if not problem.has_prologue:
+        return None
+    if problem.direction != "backward_filter" and (
+        problem.direction != "forward" or problem.reductions == PLAIN.reductions
+    ):
+        return Declined("takes a prologue only forward with statistics, and in backward_filter")
+    if any((axis.taps, axis.stride, axis.low, axis.high) != (1, 1, 0, 0) for axis in problem.axes):
+        return Declined(
+            f"takes a prologue only with one tap, stride 1 and no padding, got weight="
+            f"{problem.weight}, stride={problem.stride} and padding={problem.padding}"
+        )
+    if not Geometry.of(problem).channels_last:
+        return Declined(f"takes a prologue only in channels_last, got {problem.layout}")
+    return None

@@ -65,6 +65,21 @@ def started_fields(problem: Problem) -> Fields:
     return FIELDS if problem.bias else {**FIELDS, "bias": NULL}
 
 
+def prologue_constants(problem: Problem) -> Constants:
+    own = {"EXISTS": problem.has_prologue, "IS_AFFINE": problem.prologue.affine != "none"}
+    return {"Prologue": own | _activation(problem.prologue)}
+
+
+def prologue_fields(problem: Problem) -> Fields:
+    """The struct AffineTable."""
+    affine = problem.prologue.affine
+    return {
+        "scale": NULL if affine == "none" else operand_slot("source_scale"),
+        "shift": NULL if affine == "none" else operand_slot("source_shift"),
+        "image_step": problem.shapes[0][1] * (affine == "sample"),
+    }
+
+
 def finish_launch(problem: Problem, hardware: Hardware) -> Launch:
     """Sizes are arguments, so that a model's layers share a few compiled kernels."""
     chunk, channels = MAX_ALIGNMENT // problem.dtype.itemsize, problem.bias_size

@@ -88,7 +88,7 @@ class _Convolution(_Grouped, StripConvolution):
 class _WithStatistics(_Grouped, StripStatistics):
     @classmethod
     def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
-        return cls.within_sets(problem, _Convolution.space(problem, geometry))
+        return _Convolution.space(problem, geometry)
 
 
 class _FilterGradient(_Grouped, StripGradient):

@@ -1,5 +1,6 @@
 """Implicit matrix products on tensor cores, for any division of the channels: cuda/strip*."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -36,6 +37,7 @@ _MOST_STEPS = 2048
 _MOST_STRIP_SUMS, _MOST_GRADIENT_SUMS = 128, 96  # In one thread.
 _MOST_UNROLLED_PRODUCTS = 600
 _MOST_ROUNDS = 64  # Tiles that add to one mean, each with a rounding.
+_PROLOGUE_INSTRUCTIONS = {"none": 4.5, "relu": 4.5, "relu6": 5, "leaky_relu": 6.5}  # An element.
 
 
 def not_for_strips(problem: Problem) -> Declined | None:
@@ -64,6 +66,8 @@ def tile_configs(problem: Problem, geometry: Geometry, counts: tuple[int, ...]) 
         rows = even_tile(height, max(points // (columns * planes), 1))
         images = even_tile(problem.input[0], max(points // (columns * planes * rows), 1))
         tiles.append(Tile(images, planes, rows, columns))
+    if "sample" in (problem.prologue.affine, problem.reductions.statistics):
+        tiles = [tile._replace(images=1) for tile in tiles]  # Each sample has its own numbers.
     names = ("images", "planes", "rows", "columns")
     return [dict(zip(names, tile, strict=True)) for tile in dict.fromkeys(tiles)]
 
@@ -130,6 +134,18 @@ class Strips(Boxed):
     @property
     def bank_conflicts(self) -> int:
         return math.gcd(self.geometry.columns.scale, 8)
+
+    def with_prologue(self, computing: Work) -> Work:
+        """The work on one box of the source, with that of cuda/box_prologue.cuh."""
+        if not self.problem.has_prologue:
+            return computing
+        each = _PROLOGUE_INSTRUCTIONS.get(self.problem.prologue.activation, 11)
+        elements = self.source.points * self.source.slots / 32
+        return dataclasses.replace(
+            computing,
+            instructions=computing.instructions + elements * each + self.threads,
+            cache_cycles=computing.cache_cycles + self.source.bytes / 64 + self.threads,
+        )
 
     def box_constants(self) -> Constants:
         own = {"Tile": self.tile.constants(), "SHARE_SOURCE": self.shares_source}
@@ -216,7 +232,7 @@ class StripConvolution(Strips):
         )
 
     def work(self) -> Work:
-        return self.with_boxes(1, self.computing())
+        return self.with_boxes(1, self.with_prologue(self.computing()))
 
     @functools.cached_property
     def chunks(self) -> list[tuple[int, int, int]]:
@@ -292,12 +308,6 @@ class StripStatistics(BlockStatistics, StripConvolution):
     file = "strips_statistics.cu"
     depths = (2, 4, 8)
 
-    @classmethod
-    def within_sets(cls, problem: Problem, configs: Iterator[Config]) -> Iterator[Config]:
-        """No tile may span two samples that have statistics of their own."""
-        is_whole = fusion.statistics_sets(problem) == 1
-        return (config if is_whole else {**config, "images": 1} for config in configs)
-
     @property
     def set_tiles(self) -> int:
         return self.tiles // self.sets
@@ -343,10 +353,12 @@ class StripStatistics(BlockStatistics, StripConvolution):
 
     def constants(self) -> Constants:
         # Layers before a norm seldom have a bias, and its loads would be a tenth of the work.
-        return {**super().constants(), **fusion.constants(self.problem)}
+        fused = {**fusion.constants(self.problem), **fusion.prologue_constants(self.problem)}
+        return {**super().constants(), **fused}
 
     def arguments(self) -> Fields:
-        return {**super().arguments(), "parts": self.part_fields(), "set_tiles": self.set_tiles}
+        own = {"parts": self.part_fields(), "set_tiles": self.set_tiles}
+        return {**super().arguments(), **own, "affine": fusion.prologue_fields(self.problem)}
 
 
 class StripGradient(Strips, BoxedGradient):
@@ -372,12 +384,15 @@ class StripGradient(Strips, BoxedGradient):
         return super().blocks_a_split * self.source_slabs
 
     def is_feasible(self) -> bool:
-        return self.config["shares"] <= self.all_pairs and super().is_feasible()
+        # The kernel that computes a NaN sum again would read x without its prologue.
+        is_exact = not (self.problem.has_prologue and self.pads_dy)
+        return self.config["shares"] <= self.all_pairs and is_exact and super().is_feasible()
 
     @functools.cached_property
     def footprint(self) -> Footprint:
         sums = 4 * self.octets * (self.pairs + self.problem.bias)
         moving = 56 if self.source.transposes or self.result.transposes else 24
+        moving += 2 * self.geometry.chunk * (self.problem.prologue.affine != "none")
         registers = sums + 2 * self.octets + 2 * self.pairs + moving + 16
         warps = self.config["bundles"] * self.config["shares"]
         return Footprint(32 * warps, registers, self.source.bytes + self.result.bytes)
@@ -391,13 +406,14 @@ class StripGradient(Strips, BoxedGradient):
             waits=self.result.work(self.threads).waits if self.result.transposes else 0,
             tensor_products=steps * self.pairs * self.octets,
         )
-        return self.with_boxes(ceil_div(self.tiles, self.splits), computing)
+        return self.with_boxes(ceil_div(self.tiles, self.splits), self.with_prologue(computing))
 
     def constants(self) -> Constants:
         ((_, taps),) = self.phase_taps()
         return {
             **self.box_constants(),
             **self.sum_constants(),
+            **fusion.prologue_constants(self.problem),
             "HAS_BIAS": self.problem.bias,
             "TAPS": len(taps),
             "TAP_OFFSET": [offset for _, offset in taps],
@@ -412,4 +428,5 @@ class StripGradient(Strips, BoxedGradient):
             "source_slabs": divisor(self.source_slabs),
             "group_filters": divisor(self.problem.weight[0] // self.problem.groups),
             "group_channels": self.problem.weight[1],
+            "affine": fusion.prologue_fields(self.problem),
         }

@@ -41,3 +41,27 @@ template <class Part>
 INLINE float activate(float x) {
   return Part::Activation::of(x, __uint_as_float(Part::SLOPE_BITS));
 }
+
+template <class One, class Other> constexpr bool IS_SAME = false;
+template <class One> constexpr bool IS_SAME<One, One> = true;
+template <class Part, class Other> constexpr bool ACTIVATION_IS = IS_SAME<typename Part::Activation, Other>;
+
+// Activated and rounded. Rounding keeps 0, 6 and the order, so a clamp can follow it, on pairs.
+template <class Part, int COUNT>
+INLINE Vector<COUNT> activated_by(const float* values) {
+  if constexpr (ELEMENT_BYTES == 2 && (ACTIVATION_IS<Part, Relu> || ACTIVATION_IS<Part, Relu6>)) {
+    constexpr unsigned SIXES = IS_BFLOAT16 ? 0x40c040c0 : 0x46004600;
+    Vector<COUNT> vector;
+#pragma unroll
+    for (int i = 0; i < (COUNT + 1) / 2; ++i) {
+      const unsigned word = narrow_positive(values[2 * i], COUNT > 1 ? values[2 * i + 1] : 0.0f);
+      vector.words[i] = ACTIVATION_IS<Part, Relu6> ? pair_at_most(word, SIXES) : word;
+    }
+    return vector;
+  } else {
+    float results[COUNT];
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i) results[i] = activate<Part>(values[i]);
+    return Vector<COUNT>::of(results);
+  }
+}

@@ -4,9 +4,6 @@
 
 enum FactorKind { ZERO, ONE, SCALAR, CHANNEL };
 
-template <class Other> constexpr bool ACTIVATION_IS = false;
-template <> constexpr bool ACTIVATION_IS<Fused::Activation> = true;
-
 constexpr bool HAS_SIDE = Fused::SIDE_SCALE != ZERO;
 constexpr bool MAY_START_FROM_BIAS = Fused::SCALE == ONE;  // Never in int8.
 
@@ -21,24 +18,9 @@ union Factor {
   }
 };
 
-// Activated and rounded. Rounding keeps 0, 6 and the order, so a clamp can follow it, on pairs.
 template <int COUNT>
 INLINE Vector<COUNT> activated(const float* values) {
-  if constexpr (ELEMENT_BYTES == 2 && (ACTIVATION_IS<Relu> || ACTIVATION_IS<Relu6>)) {
-    constexpr unsigned SIXES = IS_BFLOAT16 ? 0x40c040c0 : 0x46004600;
-    Vector<COUNT> vector;
-#pragma unroll
-    for (int i = 0; i < (COUNT + 1) / 2; ++i) {
-      const unsigned word = narrow_positive(values[2 * i], COUNT > 1 ? values[2 * i + 1] : 0.0f);
-      vector.words[i] = ACTIVATION_IS<Relu6> ? pair_at_most(word, SIXES) : word;
-    }
-    return vector;
-  } else {
-    float results[COUNT];
-#pragma unroll
-    for (int i = 0; i < COUNT; ++i) results[i] = activate<Fused>(values[i]);
-    return Vector<COUNT>::of(results);
-  }
+  return activated_by<Fused, COUNT>(values);
 }
 
 // One output channel's numbers.

@@ -9,7 +9,9 @@
 //
 // Bound: memory bandwidth, with shared memory's close behind.
 
+#include "activations.cuh"
 #include "box.cuh"
+#include "box_prologue.cuh"
 #include "fragments.cuh"
 #include "gradients.cuh"
 
@@ -21,6 +23,7 @@ struct Arguments {
   int splits;
   Divisor source_slabs, group_filters;
   int group_channels;
+  AffineTable affine;
 };
 
 constexpr int BUNDLES = Result::SLOTS / Result::PADDED;
@@ -58,10 +61,12 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
     __syncthreads();
     tile.channel = source_slab;
     load_box<Source>(source, args.source, tile);
+    const BoxPrologue prologue(args.affine, tile, args.source.size.channel);
     tile.channel = slab;
     load_box<Result>(gradient, args.result, tile);
     finish_copies();
     __syncthreads();
+    prologue.apply(source);
 
 #pragma unroll 2
     for (int first = 0; first < STEPS * POINTS_A_STEP; first += POINTS_A_STEP) {

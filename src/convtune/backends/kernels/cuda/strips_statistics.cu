@@ -1,4 +1,5 @@
-// What strips.cu computes, and the statistics of that result, which is channels-last.
+// What strips.cu computes, and the statistics of that result, which is channels-last. A filter
+// of one tap may have a prologue too.
 //
 // Layout: a block takes every `workers`-th tile of one set, and loads the next source while it
 // stores a result. A thread stores the same VECTOR of channels at every WALKERS-th point, and adds
@@ -10,6 +11,7 @@
 #include "block_moments.cuh"
 #include "box.cuh"
 #include "epilogue.cuh"
+#include "box_prologue.cuh"
 #include "fragments.cuh"
 #include "recompute.cuh"
 #include "strip.cuh"
@@ -23,6 +25,7 @@ struct Arguments {
   Recompute recompute;
   BlockParts parts;
   int set_tiles;
+  AffineTable affine;
 };
 
 constexpr int VECTOR = Result::VECTOR, COLUMNS = Result::SLOTS / VECTOR, WALKERS = THREADS / COLUMNS;
@@ -124,8 +127,10 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
         __syncthreads();
         load_box<Result>(result, args.epilogue.side_view(args.result), tile_at(index, slab));
       }
+      const BoxPrologue prologue(args.affine, tile_at(index, 0), args.source.size.channel);
       finish_copies();
       __syncthreads();
+      prologue.apply(source);
       compute_box(result, source, args, slab);
       __syncthreads();
     }
