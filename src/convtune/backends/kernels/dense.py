@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from convtune.backends.base import Declined
-from convtune.backends.kernels.algorithm import KernelAlgorithm
+from convtune.backends.kernels.block_statistics import StatisticsAlgorithm
 from convtune.backends.kernels.boxes import Channels
 from convtune.backends.kernels.config import Footprint, Work
 from convtune.backends.kernels.geometry import Geometry, even_tile
@@ -20,12 +20,14 @@ from convtune.backends.kernels.strips import (
     StripConvolution,
     StripGradient,
     Strips,
+    StripStatistics,
     granule,
     not_for_strips,
     tile_configs,
 )
 from convtune.core.arithmetic import ceil_div, round_up
 from convtune.core.decision import Config
+from convtune.core.fusion import PLAIN, Fusion
 from convtune.core.problem import THIN_CHANNELS, Problem, is_dense_layer
 from convtune.launch.program import Offset, Slot
 
@@ -152,6 +154,16 @@ class _Convolution(_Dense, StripConvolution):
         )
 
 
+class _WithStatistics(_Dense, StripStatistics):
+    @classmethod
+    def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
+        count = geometry.source.size.channel
+        return (each for each in _Convolution.space(problem, geometry) if each["sources"] == count)
+
+    def estimate(self) -> float:
+        return super().estimate() + self.hardware.launch_seconds  # For rearranging the filter.
+
+
 class _FilterGradient(_Dense, StripGradient):
     @classmethod
     def space(cls, problem: Problem, geometry: Geometry) -> Iterator[Config]:
@@ -166,11 +178,15 @@ class _FilterGradient(_Dense, StripGradient):
                 yield {**tile, **slab, "sources": sources, "shares": shares}
 
 
-class ImplicitGemm(KernelAlgorithm):
+class ImplicitGemm(StatisticsAlgorithm):
     name = "implicit_gemm"
     optimism = 0.75
     convolution = _Convolution
+    with_statistics = _WithStatistics
     filter_gradient = _FilterGradient
+
+    def supports(self, fusion: Fusion) -> bool:
+        return super().supports(fusion._replace(prologue=PLAIN.prologue))
 
     def objection(self, problem: Problem) -> Declined | None:
         if not is_dense_layer(problem):
@@ -178,7 +194,7 @@ class ImplicitGemm(KernelAlgorithm):
                 f"needs one group of at least {THIN_CHANNELS} channels in and out, "
                 f"got groups={problem.groups} and weight={problem.weight}"
             )
-        return not_for_strips(problem)
+        return not_for_strips(problem) or _unfit_prologue(problem)
 
 
 class Thin(ImplicitGemm):
@@ -193,4 +209,22 @@ class Thin(ImplicitGemm):
                 f"needs one group of under {THIN_CHANNELS} channels in or out, "
                 f"got groups={problem.groups} and weight={problem.weight}"
             )
-        return not_for_strips(problem)
+        return not_for_strips(problem) or _unfit_prologue(problem)
+
+
+def _unfit_prologue(problem: Problem) -> Declined | None:
+    """It is for the layers between two norms in training, which memory bandwidth bounds."""
+    if not problem.has_prologue:
+        return None
+    if problem.direction != "backward_filter" and (
+        problem.direction != "forward" or problem.reductions == PLAIN.reductions
+    ):
+        return Declined("takes a prologue only forward with statistics, and in backward_filter")
+    if any((axis.taps, axis.stride, axis.low, axis.high) != (1, 1, 0, 0) for axis in problem.axes):
+        return Declined(
+            f"takes a prologue only with one tap, stride 1 and no padding, got weight="
+            f"{problem.weight}, stride={problem.stride} and padding={problem.padding}"
+        )
+    if not Geometry.of(problem).channels_last:
+        return Declined(f"takes a prologue only in channels_last, got {problem.layout}")
+    return None

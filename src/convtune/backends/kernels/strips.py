@@ -1,5 +1,6 @@
 """Implicit matrix products on tensor cores, for any division of the channels: cuda/strip*."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -10,6 +11,7 @@ from typing import ClassVar
 from convtune.backends.base import Declined
 from convtune.backends.kernels import fusion
 from convtune.backends.kernels.algorithm import not_for_tensor_cores
+from convtune.backends.kernels.block_statistics import BlockStatistics
 from convtune.backends.kernels.boxes import (
     Box,
     Boxed,
@@ -34,6 +36,8 @@ _MOST_PHASES = 64
 _MOST_STEPS = 2048
 _MOST_STRIP_SUMS, _MOST_GRADIENT_SUMS = 128, 96  # In one thread.
 _MOST_UNROLLED_PRODUCTS = 600
+_MOST_ROUNDS = 64  # Tiles that add to one mean, each with a rounding.
+_PROLOGUE_INSTRUCTIONS = {"none": 4.5, "relu": 4.5, "relu6": 5, "leaky_relu": 6.5}  # An element.
 
 
 def not_for_strips(problem: Problem) -> Declined | None:
@@ -62,6 +66,8 @@ def tile_configs(problem: Problem, geometry: Geometry, counts: tuple[int, ...]) 
         rows = even_tile(height, max(points // (columns * planes), 1))
         images = even_tile(problem.input[0], max(points // (columns * planes * rows), 1))
         tiles.append(Tile(images, planes, rows, columns))
+    if "sample" in (problem.prologue.affine, problem.reductions.statistics):
+        tiles = [tile._replace(images=1) for tile in tiles]  # Each sample has its own numbers.
     names = ("images", "planes", "rows", "columns")
     return [dict(zip(names, tile, strict=True)) for tile in dict.fromkeys(tiles)]
 
@@ -128,6 +134,18 @@ class Strips(Boxed):
     @property
     def bank_conflicts(self) -> int:
         return math.gcd(self.geometry.columns.scale, 8)
+
+    def with_prologue(self, computing: Work) -> Work:
+        """The work on one box of the source, with that of cuda/box_prologue.cuh."""
+        if not self.problem.has_prologue:
+            return computing
+        each = _PROLOGUE_INSTRUCTIONS.get(self.problem.prologue.activation, 11)
+        elements = self.source.points * self.source.slots / 32
+        return dataclasses.replace(
+            computing,
+            instructions=computing.instructions + elements * each + self.threads,
+            cache_cycles=computing.cache_cycles + self.source.bytes / 64 + self.threads,
+        )
 
     def box_constants(self) -> Constants:
         own = {"Tile": self.tile.constants(), "SHARE_SOURCE": self.shares_source}
@@ -214,7 +232,7 @@ class StripConvolution(Strips):
         )
 
     def work(self) -> Work:
-        return self.with_boxes(1, self.computing())
+        return self.with_boxes(1, self.with_prologue(self.computing()))
 
     @functools.cached_property
     def chunks(self) -> list[tuple[int, int, int]]:
@@ -284,6 +302,65 @@ class StripConvolution(Strips):
         return Schedule([arranging, self.launch()], self.filter_bytes)
 
 
+class StripStatistics(BlockStatistics, StripConvolution):
+    """With the result's statistics. Its blocks fill depth / 2 of the GPU's room."""
+
+    file = "strips_statistics.cu"
+    depths = (2, 4, 8)
+
+    @property
+    def set_tiles(self) -> int:
+        return self.tiles // self.sets
+
+    @functools.cached_property
+    def parts(self) -> int:
+        room = self.hardware.processors * self.footprint.min_blocks(self.hardware)
+        wanted = self.config["depth"] * room // 2 // (self.sets * self.slabs)
+        return min(max(wanted, ceil_div(self.set_tiles, _MOST_ROUNDS)), self.set_tiles)
+
+    @property
+    def parts_offset(self) -> int:
+        return self.filter_bytes
+
+    @property
+    def blocks(self) -> int:
+        return self.sets * self.parts * self.slabs
+
+    def is_feasible(self) -> bool:
+        return not self.result.transposes and super().is_feasible()
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        threads, vector = 32 * self.config["warps"], self.result.vector
+        shared = self.source.bytes + self.result.bytes + 4 * (2 * vector + 1) * threads
+        return Footprint(threads, self.registers, max(shared, 12 * vector * threads))
+
+    def work(self) -> Work:
+        warps, vector = self.config["warps"], self.result.vector
+        adding = self.result.points * self.result.slots * (4 + 1 / vector) / 32
+        saving, rounds = warps * (4 * vector + 2), self.set_tiles / self.parts
+        own, merging = super().work(), warps * 30 * vector
+        return Work(
+            instructions=rounds * (own.instructions + adding + 2 * saving) + merging,
+            cache_cycles=rounds * (own.cache_cycles + saving),
+            memory_bytes=rounds * own.memory_bytes,
+            waits=math.ceil(rounds) * own.waits + 1,
+            tensor_products=rounds * own.tensor_products,
+        )
+
+    def estimate(self) -> float:
+        return super().estimate() + self.merging_seconds
+
+    def constants(self) -> Constants:
+        # Layers before a norm seldom have a bias, and its loads would be a tenth of the work.
+        fused = {**fusion.constants(self.problem), **fusion.prologue_constants(self.problem)}
+        return {**super().constants(), **fused}
+
+    def arguments(self) -> Fields:
+        own = {"parts": self.part_fields(), "set_tiles": self.set_tiles}
+        return {**super().arguments(), **own, "affine": fusion.prologue_fields(self.problem)}
+
+
 class StripGradient(Strips, BoxedGradient):
     """backward_filter. Its configuration has "bundles" and "shares"."""
 
@@ -307,12 +384,15 @@ class StripGradient(Strips, BoxedGradient):
         return super().blocks_a_split * self.source_slabs
 
     def is_feasible(self) -> bool:
-        return self.config["shares"] <= self.all_pairs and super().is_feasible()
+        # The kernel that computes a NaN sum again would read x without its prologue.
+        is_exact = not (self.problem.has_prologue and self.pads_dy)
+        return self.config["shares"] <= self.all_pairs and is_exact and super().is_feasible()
 
     @functools.cached_property
     def footprint(self) -> Footprint:
         sums = 4 * self.octets * (self.pairs + self.problem.bias)
         moving = 56 if self.source.transposes or self.result.transposes else 24
+        moving += 2 * self.geometry.chunk * (self.problem.prologue.affine != "none")
         registers = sums + 2 * self.octets + 2 * self.pairs + moving + 16
         warps = self.config["bundles"] * self.config["shares"]
         return Footprint(32 * warps, registers, self.source.bytes + self.result.bytes)
@@ -326,13 +406,14 @@ class StripGradient(Strips, BoxedGradient):
             waits=self.result.work(self.threads).waits if self.result.transposes else 0,
             tensor_products=steps * self.pairs * self.octets,
         )
-        return self.with_boxes(ceil_div(self.tiles, self.splits), computing)
+        return self.with_boxes(ceil_div(self.tiles, self.splits), self.with_prologue(computing))
 
     def constants(self) -> Constants:
         ((_, taps),) = self.phase_taps()
         return {
             **self.box_constants(),
             **self.sum_constants(),
+            **fusion.prologue_constants(self.problem),
             "HAS_BIAS": self.problem.bias,
             "TAPS": len(taps),
             "TAP_OFFSET": [offset for _, offset in taps],
@@ -347,4 +428,5 @@ class StripGradient(Strips, BoxedGradient):
             "source_slabs": divisor(self.source_slabs),
             "group_filters": divisor(self.problem.weight[0] // self.problem.groups),
             "group_channels": self.problem.weight[1],
+            "affine": fusion.prologue_fields(self.problem),
         }
