@@ -122,6 +122,32 @@ def lowered(monkeypatch):
 
 
 @pytest.fixture
+def graphs():
+    """The code of each joint graph after the pass. It stays empty on a GPU."""
+    return []
+
+
+@pytest.fixture
+def compile_for(store, lowered, graphs, monkeypatch):
+    """Compiles a model for training. On a CPU, the pass's graph then runs as it is."""
+    from graph_support import pretend_kernels, without_code_generation
+
+    from convtune.integrations.torch.graph.inductor import backend
+
+    def compile_for(model, device="cpu", **options):
+        options.setdefault("fullgraph", True)
+        if device == "cuda":
+            return torch.compile(model.cuda(), backend=backend, **options)
+        pretend_kernels(monkeypatch)
+        monkeypatch.setenv("CONVTUNE_MODE", "cached")
+        stand_in = without_code_generation(graphs, trains=True)
+        return torch.compile(model, backend=stand_in, **options)
+
+    yield compile_for
+    assert lowered, "the pass did not run"
+
+
+@pytest.fixture
 def rigged():
     """Somebody other than PyTorch wins, or these tests would compare PyTorch with itself."""
     with favouring("cudnn", "im2col"):

@@ -154,3 +154,20 @@ def assert_close(got, exact, share=2e-5):
             assert (got[name] - wanted).norm() <= allowed, name
         else:
             assert torch.equal(got[name], wanted), name
+
+
+def assert_trains_exactly(model, compiled, inputs):
+    exact = train_exactly(model, inputs)
+    assert_close(train(model, inputs, compiled), exact)
+
+
+def under_autocast(model, dtype):
+    def run(x):
+        with torch.autocast(x.device.type, dtype):
+            return model(x)
+
+    return run
+
+
+def all_gradients(seen):
+    return torch.cat([each.flatten() for name, each in seen.items() if "gradient" in name])

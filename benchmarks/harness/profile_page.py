@@ -16,6 +16,7 @@ def profile_page(title: str, peer: Rows, ours: Rows) -> str:
 
     def layer(row: dict) -> str:
         direction = "backward" if row["operator"].endswith("backward") else "forward "
+        direction = direction if row["operator"].startswith("aten::") else row["operator"]
         return row["layer"] and f"{direction} {row['layer']}"
 
     def kernels_of(name: str) -> str:

@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 # Where each has its input, which the weight follows, and its stride.
 _CONVOLUTIONS = {"aten::convolution": (0, 3), "aten::convolution_backward": (1, 4)}
+_OWN_CONVOLUTIONS = ("convtune::convolve", "convtune::fused_conv")
 _NO_OWNER = ("(no operator)", "")
 
 
@@ -68,19 +69,22 @@ def _owner(event: FunctionEvent) -> tuple[str, str]:
     while above is not None:
         if above.name in _CONVOLUTIONS:
             owner = (above.name, _layer(above))
+        elif above.name.startswith(_OWN_CONVOLUTIONS) and above.input_shapes:
+            owner = (above.name, " * ".join(map(_joined, above.input_shapes[:2])))
         above = above.cpu_parent
     return owner
 
 
-def _layer(event: FunctionEvent) -> str:
-    def joined(values: list[int]) -> str:
-        return "x".join(map(str, values))
+def _joined(values: list[int]) -> str:
+    return "x".join(map(str, values))
 
+
+def _layer(event: FunctionEvent) -> str:
     first, window = _CONVOLUTIONS[event.name]
-    text = " * ".join(map(joined, event.input_shapes[first : first + 2]))
+    text = " * ".join(map(_joined, event.input_shapes[first : first + 2]))
     if values := event.concrete_inputs[window : window + 4]:
         stride, _, dilation, transposed = values
         for mark, sizes in (("s", stride), ("d", dilation)):
-            text += f" {mark}{joined(sizes)}" if sizes and max(sizes) > 1 else ""
+            text += f" {mark}{_joined(sizes)}" if sizes and max(sizes) > 1 else ""
         text += " transposed" * bool(transposed)
     return text

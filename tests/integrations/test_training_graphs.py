@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from graph_support import distance, operations, pretend_kernels, without_code_generation
+from graph_support import distance, operations, pretend_kernels
 from support import SOURCE, run_python
 from torch import nn
 from torch.fx.traceback import annotate
@@ -23,12 +23,14 @@ from training_support import (
     NORMS,
     WIDTH,
     Apply,
-    assert_close,
+    all_gradients,
+    assert_trains_exactly,
     batches,
     block,
     conv,
     train,
     train_exactly,
+    under_autocast,
     with_layout,
 )
 
@@ -39,32 +41,6 @@ pytestmark = [
     pytest.mark.usefixtures("exact_float32"),
     pytest.mark.filterwarnings("error::convtune.ConvtuneWarning"),
 ]
-
-
-@pytest.fixture
-def graphs():
-    """The code of each joint graph after the pass. It stays empty on a GPU."""
-    return []
-
-
-@pytest.fixture
-def compile_for(store, lowered, graphs, monkeypatch):
-    def compile_for(model, device="cpu", **options):
-        options.setdefault("fullgraph", True)
-        if device == "cuda":
-            return torch.compile(model.cuda(), backend=backend, **options)
-        pretend_kernels(monkeypatch)
-        monkeypatch.setenv("CONVTUNE_MODE", "cached")
-        stand_in = without_code_generation(graphs, trains=True)
-        return torch.compile(model, backend=stand_in, **options)
-
-    yield compile_for
-    assert lowered, "the pass did not run"
-
-
-def assert_trains_exactly(model, compiled, inputs):
-    exact = train_exactly(model, inputs)
-    assert_close(train(model, inputs, compiled), exact)
 
 
 def in_pairs(names, count):
@@ -246,18 +222,6 @@ def test_a_layer_stays_on_its_stream(monkeypatch, lowered):
         compiled(*batches(2, 1))
 
     assert streams == [("fused_conv_inference.default", 1), ("relu.default", None)]
-
-
-def under_autocast(model, dtype):
-    def run(x):
-        with torch.autocast(x.device.type, dtype):
-            return model(x)
-
-    return run
-
-
-def all_gradients(seen):
-    return torch.cat([each.flatten() for name, each in seen.items() if "gradient" in name])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -23,7 +23,7 @@ _RULES: list[tuple[str, Kind]] = [
     (r"^triton_tem.*convolution", "convolution"),
     (r"^triton_tem", "products"),
     (r"(batch|group|layer|instance|rms|weight)_?norm|bn_[fb]w|^convtune(::|_)statistics", "norm"),
-    (r"^triton_|^convtune_(pointwise|prologue|finish)|compiledfxgraph", "pointwise"),
+    (r"^triton_|^convtune_(pointwise|channelwise|prologue|finish)|compiledfxgraph", "pointwise"),
     (r"^convtune_rearrange", "copies"),
     (r"conv(?!ert)|fprop|dgrad|wgrad", "convolution"),
     (r"attention|flash|fmha|gemm|nvjet|cutlass|linear$|matmul|einsum|mm_?$|lstm|gru", "products"),

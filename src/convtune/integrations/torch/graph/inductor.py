@@ -29,7 +29,7 @@ from convtune.integrations.torch.graph.nodes import aten, prims
 from convtune.integrations.torch.graph.prologues import absorb_prologues
 from convtune.integrations.torch.graph.rewrite import rewrite
 from convtune.integrations.torch.graph.scheduler import schedule
-from convtune.integrations.torch.graph.simplify import source_of_view
+from convtune.integrations.torch.graph.simplify import read_sizes_early, source_of_view
 from convtune.runtime import state
 
 _FEWEST_CHANNELS = 16  # Of a layer that gains from channels-last.
@@ -92,6 +92,7 @@ class _Pass(inductor_internals.CustomGraphPass):
                 and is_training(graph)
                 and set(layouts.values()) == {"channels_last"}
             ):
+                read_sizes_early(graph)
                 absorb_prologues(graph)
                 schedule(graph)
             lower_in_place(graph, layouts)

@@ -120,6 +120,24 @@ def _source_of_needless_copy(node: Node) -> Node | None:
     return source if first == last and middle.itemsize > first.itemsize else None
 
 
+def read_sizes_early(graph: Graph) -> None:
+    """A pointwise result's sizes are read off its operand, so that it need not exist for them."""
+    for node in graph.nodes:
+        while nodes.calls(node, aten.sym_size.int, aten.sym_numel.default):
+            made = node.all_input_nodes[0]
+            is_pointwise = nodes.is_pointwise(made) or nodes.calls(made, *nodes.CASTS)
+            if not is_pointwise or (fake := nodes.traced(made)) is None:
+                break
+            shapes = {
+                x: nodes.traced(x).shape
+                for x in made.all_input_nodes
+                if nodes.traced(x) is not None
+            }
+            if not (same := [x for x, shape in shapes.items() if nodes.same(shape, fake.shape)]):
+                break
+            node.update_arg(0, same[0])
+
+
 def changing_nodes(graph: Graph) -> set[Node]:
     """Those whose memory the graph writes to."""
     written = {_owner(n.args[0]) for n in graph.nodes if _writes(n) and isinstance(n.args[0], Node)}

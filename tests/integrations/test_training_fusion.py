@@ -1,0 +1,218 @@
+"""What the pass makes of a training graph: which kernels, what is saved, and that it is right."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from graph_support import distance, operations
+from torch import nn
+from training_support import (
+    ACTIVATIONS,
+    NORMS,
+    WIDTH,
+    Apply,
+    all_gradients,
+    assert_trains_exactly,
+    batches,
+    conv,
+    train,
+    train_exactly,
+    under_autocast,
+    with_layout,
+)
+
+from convtune.integrations.torch.graph import prologues
+
+pytestmark = [
+    pytest.mark.usefixtures("exact_float32"),
+    pytest.mark.filterwarnings("error::convtune.ConvtuneWarning"),
+]
+
+
+def norm(kind="batch", rank=2):
+    made = NORMS[kind](rank)
+    for name, each in made.named_parameters():  # Ones and zeros would hide mistakes.
+        nn.init.uniform_(each, *((0.5, 1.5) if name == "weight" else (-1, 1)))
+    return made
+
+
+def stage(kind="batch", activation=nn.ReLU, rank=2):
+    return nn.Sequential(conv(rank, bias=False), norm(kind, rank), activation())
+
+
+def bottleneck():
+    return Apply(
+        lambda x, a, b: F.relu(b(a(x)) + x, inplace=True), stage(), stage(activation=nn.Identity)
+    )
+
+
+def excited():
+    def function(x, a, gate, last):
+        y = a(x)
+        return last(y * gate(F.adaptive_avg_pool2d(y, 1)).sigmoid())
+
+    return Apply(function, stage(activation=nn.SiLU), conv(2, 1), conv(2))
+
+
+def timed():
+    def function(x, a, normalise, last):
+        embedding = x[:, :, :1, :1] * 3
+        return last(F.silu(normalise(a(x) + embedding)))
+
+    return Apply(function, conv(2), norm("group"), conv(2))
+
+
+def leaky():
+    return nn.LeakyReLU(inplace=True)
+
+
+def skipping():
+    def function(x, a, down, up, last):
+        skip = a(x)
+        return last(torch.cat([up(down(skip)), skip], 1))
+
+    down = nn.Sequential(conv(2, stride=2), norm("affine instance"), leaky())
+    up = nn.ConvTranspose2d(WIDTH, WIDTH, 2, 2)
+    return Apply(function, stage("affine instance", leaky), down, up, conv(2, 1, 2 * WIDTH))
+
+
+# The model, and how many images it saves, in units of its input, which is one of them.
+MODELS = {
+    "batch norms": (lambda: nn.Sequential(stage(), stage(activation=nn.GELU), conv(2)), 3),
+    "instance norms": (lambda: nn.Sequential(stage("affine instance", leaky), conv(2)), 2),
+    "residual blocks": (lambda: nn.Sequential(bottleneck(), bottleneck(), conv(2)), 7),
+    "squeeze and excitation": (excited, 2),
+    "a time embedding": (timed, 2),
+    "a skip connection": (skipping, 4),
+    "pooling": (lambda: nn.Sequential(stage(), nn.MaxPool2d(3, 2, 1), conv(2)), 2),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_no_normalised_image_is_saved(name, device, compile_for, graphs):
+    make, saved = MODELS[name]
+    model = with_layout(make(), "channels_last")
+    compiled, (x,) = compile_for(model, device), batches(2, 1, "channels_last", device)
+
+    assert_trains_exactly(model, compiled, [x])
+
+    tensors = compiled(x.requires_grad_()).grad_fn.saved_tensors
+    images = [each for each in tensors if each.dim() == 4 and each.shape[2:] == x.shape[2:]]
+    assert sum(each.numel() // x.numel() for each in images) == saved
+    for found in map(operations, graphs):
+        assert found["channelwise"] and not found["var_mean"] and not found["statistics"]
+
+
+def test_a_norm_takes_one_pass_forward_and_two_backward(compile_for, graphs):
+    model = nn.Sequential(conv(2), norm(), nn.SiLU(), conv(2, bias=False))
+
+    compile_for(model)(*batches(2, 1))
+
+    found = operations(*graphs)
+    assert found["channelwise"] == 3 and not found["sum"]  # The bias's gradient is in the last.
+
+
+UNUSUAL = {
+    "dropout": lambda y, x: F.dropout(y, 1e-9),
+    "a maximum of the stored values": lambda y, x: y * y.amax((2, 3), keepdim=True),
+    "a mask that others read": lambda y, x: y * (y > 0.3).sum(1, keepdim=True),
+    "a gate for each pixel": lambda y, x: y * x[:, :1].sigmoid(),
+    "a gate for each row": lambda y, x: y * x.mean(3, keepdim=True),
+    "a factor for each sample": lambda y, x: y * x[:, :1, :1, :1] + x,
+    "a sum with a factor": lambda y, x: torch.add(y, x, alpha=0.3) - torch.full_like(y, 0.1),
+    "a mean over the batch": lambda y, x: y - y.mean((0, 2, 3), keepdim=True) * y.mean(0),
+    "nothing but sums": lambda y, x: y.sum((2, 3), keepdim=True).expand_as(y) / 99,
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_neighbours(name, device, compile_for):
+    def function(x, a, b):
+        return b(UNUSUAL[name](a(x), x))
+
+    model = Apply(function, stage(activation=nn.Tanh), stage(activation=nn.ELU))
+
+    assert_trains_exactly(model, compile_for(model, device), batches(2, 1, device=device))
+
+
+def test_a_buffer_that_changes_is_read_before_it_does(device, compile_for):
+    class Renormalised(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("level", torch.rand(1, WIDTH, 1, 1) + 0.5)
+
+        def forward(self, x):
+            y = F.silu(x * self.level.rsqrt())
+            self.level.add_(x.detach().square().mean((0, 2, 3), keepdim=True))
+            return y
+
+    model = nn.Sequential(conv(2), Renormalised(), conv(2))
+
+    assert_trains_exactly(model, compile_for(model, device), batches(2, 2, device=device))
+
+
+def assert_as_near_as_pytorch(model, compiled, inputs):
+    """On a CPU, PyTorch's compiler rounds a norm's saved statistics, and so is the measure."""
+    exact, twin = train_exactly(model, inputs), copy.deepcopy(model)
+    run = twin if inputs[0].is_cuda else torch.compile(twin, backend="aot_eager_decomp_partition")
+    eager = train(twin, inputs, under_autocast(run, torch.float16))
+    got = train(model, inputs, under_autocast(compiled, torch.float16))
+    for part in (all_gradients, lambda seen: seen["result 0"]):
+        assert distance(part(got), part(exact)) <= 1.2 * distance(part(eager), part(exact))
+
+
+def depthwise(**options):
+    return nn.Sequential(conv(2, groups=WIDTH, **options), norm(), conv(2, 1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "activation"),
+    [("batch", nn.ReLU6), ("group", nn.SiLU), ("affine instance", leaky), ("batch", nn.Identity)],
+)
+def test_a_depthwise_layer_normalises_its_input(
+    kind, activation, device, compile_for, graphs, monkeypatch
+):
+    monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
+    model = nn.Sequential(stage(kind, activation), depthwise(stride=2, bias=kind == "group"))
+
+    assert_as_near_as_pytorch(
+        model, compile_for(model, device), batches(2, 1, device=device, size=8)
+    )
+
+    for found in map(operations, graphs):
+        assert (found["convolve_statistics"], found["convolve_prologue"]) == (1, 1)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_every_activation_can_be_a_prologue(activation, compile_for, graphs, monkeypatch):
+    monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
+    model = nn.Sequential(stage("batch", activation, 1), conv(1, groups=WIDTH)).half()
+
+    def stop(*_, **__):
+        raise InterruptedError
+
+    monkeypatch.setattr("graph_support.min_cut_rematerialization_partition", stop)
+    with pytest.raises(Exception, match="InterruptedError"):
+        compile_for(model)(batches(1, 1)[0].half())
+
+    assert operations(*graphs)["convolve_prologue"] == 2
+
+
+def test_a_prologue_with_symbolic_sizes(device, compile_for, graphs, monkeypatch):
+    monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
+    model = nn.Sequential(stage("batch", nn.SiLU, 1), conv(1, 5, groups=WIDTH, stride=2))
+    inputs = [torch.randn(shape, device=device) for shape in ((3, WIDTH, 90), (5, WIDTH, 133))]
+
+    assert_as_near_as_pytorch(model, compile_for(model, device, dynamic=True), inputs)
+
+    assert [operations(each)["convolve_prologue"] for each in graphs] in ([], [2])
+
+
+def test_an_image_with_another_reader_is_no_prologue(compile_for, graphs, monkeypatch):
+    monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
+    model = Apply(lambda x, a, b: b(y := a(x)) + y, stage(), depthwise())
+
+    assert_as_near_as_pytorch(model, compile_for(model), batches(2, 1, size=8))
+
+    assert not operations(*graphs)["convolve_prologue"]
