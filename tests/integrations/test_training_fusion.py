@@ -184,6 +184,21 @@ def test_a_depthwise_layer_normalises_its_input(
         assert (found["convolve_statistics"], found["convolve_prologue"]) == (1, 1)
 
 
+@pytest.mark.parametrize(("filters", "prologues_taken"), [(WIDTH // 2, 1), (WIDTH, 0)])
+def test_a_narrow_projection_normalises_its_input(
+    filters, prologues_taken, device, compile_for, graphs, monkeypatch
+):
+    monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
+    projection = nn.Conv2d(WIDTH, filters, 1, bias=False), nn.BatchNorm2d(filters)
+    model = nn.Sequential(stage(activation=nn.ReLU6), *projection, nn.Conv2d(filters, WIDTH, 1))
+    inputs = batches(2, 1, device=device, size=8)
+
+    assert_as_near_as_pytorch(model, compile_for(model, device), inputs)
+
+    for found in map(operations, graphs):
+        assert found["convolve_statistics"] == found["convolve_prologue"] == prologues_taken
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_every_activation_can_be_a_prologue(activation, compile_for, graphs, monkeypatch):
     monkeypatch.setattr(prologues, "LEAST_BYTES", 0)

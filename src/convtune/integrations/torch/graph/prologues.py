@@ -1,6 +1,7 @@
-"""Takes a norm and an activation into the depthwise layer behind them, and its filter gradient.
+"""Takes a norm and an activation into the layer behind them, and into its filter gradient.
 
-Such a layer costs no more than a pass over its input, so writing that input would double its time.
+That is for depthwise layers, and 1x1 layers with few filters. They cost no more than a pass over
+their input, so writing that input would double their time.
 """
 
 import operator
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.activations import activation_between
 from convtune.integrations.torch.graph.boundaries import backward_nodes
@@ -21,6 +23,7 @@ from convtune.integrations.torch.graph.simplify import changing_nodes
 
 # Of the input. A smaller one stays in the L2 cache, and the gain would not repay two more searches.
 LEAST_BYTES = 16 << 20
+_MOST_FILTERS = 64  # Of a 1x1 layer.
 
 _Affine = tuple[Value, Value]  # A scale and a shift.
 
@@ -36,10 +39,20 @@ def absorb_prologues(graph: Graph) -> None:
 def _can_take_one(node: Node, layer: Layer) -> bool:
     operands = operands_of(node)
     x, window = like(operands.a), (layer.stride, layer.low, layer.high, layer.dilation)
-    if layer != Layer("forward", *window, int(x.shape[1])) or operands.scales is not None:
+    if layer != Layer("forward", *window, layer.groups) or operands.scales is not None:
+        return False
+    if layer.groups != x.shape[1] and not _is_projection(node, layer):
         return False
     is_large = nodes.example(x.numel()) * x.itemsize >= LEAST_BYTES
     return is_large and x.itemsize == 2 and is_loadable(operands.a)
+
+
+def _is_projection(node: Node, layer: Layer) -> bool:
+    """Its kernels take a prologue only along with statistics."""
+    filters, channels, *taps = map(int, like(operands_of(node).b).shape)
+    is_pointwise = {*taps, *layer.stride, layer.groups} == {1} and not any(layer.low + layer.high)
+    has_norm = any(nodes.calls(user, operators.statistics) for user in node.users)
+    return is_pointwise and has_norm and filters <= min(channels // 2, _MOST_FILTERS)
 
 
 def _absorb(node: Node, backward: set[Node], changing: set[Node]) -> None:
