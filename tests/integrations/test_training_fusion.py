@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from graph_support import distance, operations
 from torch import nn
+from torch._inductor import ir
 from training_support import (
     ACTIVATIONS,
     NORMS,
@@ -23,6 +24,7 @@ from training_support import (
 )
 
 from convtune.integrations.torch.graph import prologues
+from convtune.integrations.torch.graph.inductor import backend
 
 pytestmark = [
     pytest.mark.usefixtures("exact_float32"),
@@ -97,11 +99,32 @@ def test_no_normalised_image_is_saved(name, device, compile_for, graphs):
 
     assert_trains_exactly(model, compiled, [x])
 
-    tensors = compiled(x.requires_grad_()).grad_fn.saved_tensors
+    result = compiled(x.requires_grad_())
+    tensors = result.grad_fn.saved_tensors
     images = [each for each in tensors if each.dim() == 4 and each.shape[2:] == x.shape[2:]]
     assert sum(each.numel() // x.numel() for each in images) == saved
     for found in map(operations, graphs):
         assert found["channelwise"] and not found["var_mean"] and not found["statistics"]
+
+
+def test_inductor_spells_out_no_chain_of_calls(store, lowered, monkeypatch):
+    """With residuals, the text would double at each layer."""
+    monkeypatch.setenv("CONVTUNE_MODE", "cached")
+    spelled = []
+    monkeypatch.setattr(
+        ir.ExternKernel, "__str__", lambda kernel: spelled.append(type(kernel)) or ""
+    )
+    unknown = torch.library.custom_op(
+        "tests::unknown", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    unknown.register_fake(torch.empty_like)
+    layers = with_layout(nn.Sequential(conv(2), conv(2)), "channels_last")
+    (x,) = batches(2, 1, "channels_last")
+
+    with torch.no_grad():
+        torch.compile(lambda x: unknown(layers(x)), backend=backend)(x)
+
+    assert lowered and not spelled
 
 
 def test_a_norm_takes_one_pass_forward_and_two_backward(compile_for, graphs):
