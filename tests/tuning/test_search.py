@@ -145,6 +145,15 @@ def test_a_hopeless_algorithm_runs_only_to_supply_a_fallback(clock):
     assert fallback.algorithm == "hopeless"
 
 
+def test_a_fallback_that_would_take_seconds_to_probe_is_given_up(clock):
+    crawling = Fake(clock, "crawling", 600 * MS, fastest_possible=lambda problem: 8 * MS)
+
+    decision = tune(Fake(clock, "greedy", MS, workspace=1), crawling)
+
+    assert decision.best_no_workspace is None
+    assert decision.trials[-1].failure == "not probed: one run takes 600 ms"
+
+
 @pytest.mark.parametrize(("limit", "winner"), [(100, "greedy"), (99, "lean"), (0, "lean")])
 def test_the_workspace_limit_is_applied_before_a_run(clock, limit, winner):
     field = Fake(clock, "lean", 2 * MS), Fake(clock, "greedy", MS, workspace=100)

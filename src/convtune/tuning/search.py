@@ -24,6 +24,7 @@ NEAR_TIE = 1.01
 _FINALIST = 1.12  # Times the best cost.
 _NOTICEABLE_SECONDS = 0.01
 _SLOWEST_ENGINE = 500  # Times the best cost.
+_PROBING_RUNS = 15  # About.
 _MOST_FINALISTS = 5
 _LONG_RUN_SECONDS = 0.02  # A run this long varies little.
 _SECOND_LOOK = 0.2  # Seconds. A longer run is not worth repeating.
@@ -42,7 +43,7 @@ class Budget:
     final_rounds: int
     compile_above_floor: float  # Compile only while the best time is this many floors or more.
     skip_margin: float  # Skip an algorithm whose fastest possible time is this many bests.
-    lean_seconds: float  # The most that one run of a candidate without workspace may take.
+    lean_seconds: float  # The most that a slow candidate without workspace may cost.
     hopeless_margin: float = 20.0  # A candidate of this many bests ends its list.
 
 
@@ -362,7 +363,13 @@ class _Search:
                 return
             candidate = watched_prepare(algorithm, self._problem, config, self._limits)
             if candidate.plan is not None and candidate.plan.workspace_bytes == 0:
+                has_others = bool(self._ranked())
                 self._examine(candidate)
+                is_slow = candidate.trial.cost * _PROBING_RUNS > self._budget.lean_seconds
+                if has_others and candidate.trial.ok and is_slow:
+                    taken = f"{candidate.trial.cost * 1e3:.0f} ms"
+                    candidate.fail(Failure(f"not probed: one run takes {taken}", "skipped"))
+                    return
 
     def _give_second_look(self, candidates: Sequence[Candidate]) -> None:
         """One disturbed sample must not leave a candidate, such as the default, looking beaten."""
