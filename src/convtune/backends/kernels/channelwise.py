@@ -16,7 +16,9 @@ from convtune.launch.program import Offset, Slot
 
 _THREADS = 256
 _RESIDENT = 2  # Blocks on each multiprocessor.
-_WAVES = 1
+# Multiprocessors differ in speed, which more blocks even out. But each block has to add its sums up.
+_WAVE_BYTES, _WAVE_BYTES_WITH_SUMS = 32 << 20, 256 << 20
+_MOST_WAVES = 16
 _LOADS = 8  # That a thread has in flight.
 _MOST_LANES = 32
 
@@ -50,7 +52,9 @@ def schedule(
     sums = [index for index, each in enumerate(formula.results) if each.reduction]
     terms = size.pixels * (1 if formula.by_sample else size.samples)
     factors = [1 / terms if formula.results[i].reduction == "mean" else 1.0 for i in sums]
-    grid = _Grid(formula, size, operands, _WAVES * _RESIDENT * hardware.processors)
+    moved = math.prod(size) * sum(each.dtype.itemsize for each in operands if each.pixel_stride)
+    waves = min(max(moved // (_WAVE_BYTES_WITH_SUMS if sums else _WAVE_BYTES), 1), _MOST_WAVES)
+    grid = _Grid(formula, size, operands, waves * _RESIDENT * hardware.processors)
     if not sums or (grid.splits == 1 and (formula.by_sample or grid.sets == 1)):
         return Schedule([grid.launch(operands, factors)])
 
