@@ -23,8 +23,7 @@ from training_support import (
     with_layout,
 )
 
-from convtune.integrations.torch.graph import prologues
-from convtune.integrations.torch.graph.inductor import backend
+from convtune.integrations.torch.graph import concatenation, inductor, prologues
 
 pytestmark = [
     pytest.mark.usefixtures("exact_float32"),
@@ -122,7 +121,7 @@ def test_inductor_spells_out_no_chain_of_calls(store, lowered, monkeypatch):
     (x,) = batches(2, 1, "channels_last")
 
     with torch.no_grad():
-        torch.compile(lambda x: unknown(layers(x)), backend=backend)(x)
+        torch.compile(lambda x: unknown(layers(x)), backend=inductor.backend)(x)
 
     assert lowered and not spelled
 
@@ -136,11 +135,26 @@ def test_a_norm_takes_one_pass_forward_and_two_backward(compile_for, graphs):
     assert found["channelwise"] == 3 and not found["sum"]  # The bias's gradient is in the last.
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_skip_connection_is_not_copied(dynamic, device, compile_for, graphs, monkeypatch):
+    monkeypatch.setattr(concatenation, "LEAST_TRAINED_BYTES", 0)
+    model = nn.Sequential(skipping(), norm())
+
+    assert_trains_exactly(
+        model, compile_for(model, device, dynamic=dynamic), batches(2, 1, device=device)
+    )
+
+    for found in map(operations, graphs):
+        assert found["cat"] == 1 and found["slice"] == 2  # Those of the filter.
+
+
 UNUSUAL = {
     "dropout": lambda y, x: F.dropout(y, 1e-9),
     "a maximum of the stored values": lambda y, x: y * y.amax((2, 3), keepdim=True),
     "a mask that others read": lambda y, x: y * (y > 0.3).sum(1, keepdim=True),
     "a gate for each pixel": lambda y, x: y * x[:, :1].sigmoid(),
+    "a mask behind a view": lambda y, x: y * x.mean(1).unsqueeze(1),
+    "a cosine": lambda y, x: y + F.cosine_similarity(y, x)[:, None],
     "a gate for each row": lambda y, x: y * x.mean(3, keepdim=True),
     "a factor for each sample": lambda y, x: y * x[:, :1, :1, :1] + x,
     "a sum with a factor": lambda y, x: torch.add(y, x, alpha=0.3) - torch.full_like(y, 0.1),
@@ -157,6 +171,75 @@ def test_unusual_neighbours(name, device, compile_for):
     model = Apply(function, stage(activation=nn.Tanh), stage(activation=nn.ELU))
 
     assert_trains_exactly(model, compile_for(model, device), batches(2, 1, device=device))
+
+
+def attending(x, a, rows, b):
+    y = a(x)
+    return b(y * rows(y.mean(3, keepdim=True)).sigmoid())
+
+
+def with_template(x, a, first, second, third, b):
+    return b(a(x) * F.silu(first(x[:1]) + second(x[:1]) + third(x[:1])))
+
+
+@pytest.mark.parametrize("function", [attending, with_template])
+def test_an_image_that_is_broadcast_over_another(function, compile_for):
+    stages = (stage(activation=nn.Identity) for _ in range(function.__code__.co_argcount - 1))
+    model = Apply(function, *stages)
+
+    assert_as_near_as_pytorch(model, compile_for(model), batches(2, 1, size=8))
+
+
+def test_a_mask_is_not_taken_for_channels_where_the_batch_has_as_many(compile_for):
+    model = Apply(lambda x, a, b: b(a(x) * x.mean(1).unsqueeze(1)), stage(), stage())
+
+    assert_trains_exactly(model, compile_for(model), [torch.randn(WIDTH, WIDTH, 4, 5)])
+
+
+def test_a_table_without_a_batch_axis_and_symbolic_sizes(compile_for):
+    model = Apply(lambda x, a, b: b(a(x) + x[0].flip(1)), stage(), stage())
+
+    assert_trains_exactly(model, compile_for(model, dynamic=True), [torch.randn(1, WIDTH, 6, 7)])
+
+
+def recurrent(x, gates, update):
+    state = x.tanh()
+    for _ in range(2):
+        keep, reset = gates(torch.cat([state, x], 1)).sigmoid().chunk(2, 1)
+        state = keep * state + (1 - keep) * update(torch.cat([reset * state, x], 1)).tanh()
+    return state
+
+
+def doubling(channels=WIDTH):
+    return nn.Conv2d(channels, 2 * WIDTH, 1)
+
+
+# In each, a formula could make PyTorch save an image that it would otherwise compute again.
+THRIFTY = {
+    "dropout": lambda: nn.Sequential(stage("group", nn.SiLU), nn.Dropout(1e-9), conv(2)),
+    "a ReLU's mask": lambda: nn.Sequential(conv(2), nn.ReLU(), nn.AvgPool2d(1, 2), conv(2)),
+    "gates": lambda: Apply(recurrent, doubling(2 * WIDTH), conv(2, 1, 2 * WIDTH)),
+    "a gated unit": lambda: nn.Sequential(
+        doubling(), nn.BatchNorm2d(2 * WIDTH), nn.GLU(1), conv(2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", THRIFTY)
+def test_formulas_save_no_more_than_inductor_does(name, compile_for, graphs, monkeypatch):
+    model, (x,) = with_layout(THRIFTY[name](), "channels_last"), batches(2, 1, "channels_last")
+
+    def saved_bytes():
+        torch.compiler.reset()
+        result = compile_for(model)(x.requires_grad_())
+        return sum(each.nbytes for each in result.grad_fn.saved_tensors if each.dim() == 4)
+
+    assert_trains_exactly(model, compile_for(model), [x])
+    with_formulas = saved_bytes()
+    monkeypatch.setattr(inductor, "schedule", lambda _: None)
+
+    assert operations(graphs[0])["channelwise"]
+    assert with_formulas <= saved_bytes() + x.nbytes // 8  # A norm's vectors may differ.
 
 
 def test_a_buffer_that_changes_is_read_before_it_does(device, compile_for):

@@ -59,9 +59,10 @@ class Formula:
         """Without the steps that no result needs."""
         used = {each.step for each in self.results}
         for index, (name, *given) in reversed(list(enumerate(self.steps))):
-            used.update(
-                [index] if name == "input" else given * (index in used and name != "constant")
-            )
+            if name == "input":
+                used.add(index)
+            elif name != "constant" and index in used:
+                used.update(given)
         places = {index: place for place, index in enumerate(sorted(used))}
         kept = (self.steps[index] for index in places)
         steps = (

@@ -15,7 +15,7 @@ from torch.fx.node import map_arg
 CustomGraphPass = torch._inductor.custom_graph_pass.CustomGraphPass
 hash_of_files = torch._inductor.custom_graph_pass.get_hash_for_files
 
-# At an unknown operator, PyTorch 2.11 spells out its operands for a log, and all that they depend on
+# At an unknown operator, PyTorch 2.11 spells out its operands for a log, and all before them
 # back to Inductor's own kernels. Along a chain of convtune's calls, that takes exponential time.
 for _message in (
     torch._inductor.exc.MissingOperatorWithDecomp,

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ from convtune.launch.program import Offset, Slot
 
 _THREADS = 256
 _RESIDENT = 2  # Blocks on each multiprocessor.
-# Multiprocessors differ in speed, which more blocks even out. But each block has to add its sums up.
+# Multiprocessors differ in speed, which more blocks even out. But each has to add its sums up.
 _WAVE_BYTES, _WAVE_BYTES_WITH_SUMS = 32 << 20, 256 << 20
 _MOST_WAVES = 16
 _LOADS = 8  # That a thread has in flight.
@@ -39,9 +39,14 @@ class Size(NamedTuple):
     pixels: int
 
 
+def narrowest(dtypes: Iterable[torch.dtype]) -> torch.dtype:
+    """A mask does not count."""
+    return min({torch.float32, *dtypes} - {torch.bool}, key=lambda each: each.itemsize)
+
+
 def vector_length(channels: int, dtypes: Sequence[torch.dtype]) -> int:
     """The channels that one thread takes. Each operand must be aligned to them, or to 16 bytes."""
-    return math.gcd(channels, MAX_ALIGNMENT // min(each.itemsize for each in dtypes))
+    return math.gcd(channels, MAX_ALIGNMENT // narrowest(dtypes).itemsize)
 
 
 def schedule(
@@ -113,7 +118,7 @@ class _Grid:
         formula = self._formula
         has_pixels = [each.pixel_stride > 0 for each in operands[: formula.inputs]]
         code, numbers = _code(formula, has_pixels)
-        dtype = min({x.dtype for x in operands} | formula.dtypes, key=lambda each: each.itemsize)
+        dtype = narrowest({x.dtype for x in operands} | formula.dtypes)
         images = {each.dtype for each in formula.results if not each.reduction}
         constants = {
             **code,

@@ -102,6 +102,7 @@ struct Thread {
   INLINE static Values input(const Loaded& loaded) {
     constexpr int STEP = HAS_CHANNELS[INDEX], SIZE = BYTES[INDEX];
     const unsigned* words = loaded.words[INDEX];
+    if constexpr (SIZE == 1) EACH((words[i * STEP / 4] & 0xffu << i * STEP % 4 * 8) != 0)
     EACH(SIZE == 4 ? __uint_as_float(words[i * STEP]) : widen(words[i * STEP / 2], i * STEP % 2))
   }
 

@@ -92,7 +92,7 @@ def use_of(operand: Node, image: torch.Tensor) -> Use | None:
 def is_loadable(node: Node) -> bool:
     if (fake := nodes.traced(node)) is None:
         return isinstance(like(node), torch.SymInt | torch.SymFloat)
-    return pointwise.can_run(fake.device, fake.dtype)
+    return pointwise.can_run(fake.device, torch.float32 if fake.dtype == torch.bool else fake.dtype)
 
 
 class Expression:
@@ -107,11 +107,6 @@ class Expression:
         self.steps: list[Step] = []
         self.inputs: list[Use] = []
         self.values: dict[Use, int] = {}
-
-    @property
-    def images(self) -> set[Node]:
-        """Those that are loaded."""
-        return {each.node for each in self.inputs if each.extents is None}
 
     def add(self, node: Node) -> int:
         """Returns the image's step."""
@@ -174,9 +169,11 @@ def walk(
 def _operands(use: Use) -> list[Use | float] | None:
     """None if the value has to be loaded."""
     node, extents = use
+    if extents is not None and extents.space:
+        return None
     if extents is not None and nodes.calls(node, *_VIEWS):  # The order of the elements stays.
         return [Use(node.all_input_nodes[0], extents)]
-    if (operation := operation_of(node)) is None or (extents and extents.space):
+    if (operation := operation_of(node)) is None:
         return None
     found: list[Any] = []
     for operand in operation[1]:

@@ -7,7 +7,6 @@ norm's input, and so is not saved.
 """
 
 import itertools
-import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -23,17 +22,20 @@ from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import expressions, nodes
 from convtune.integrations.torch.graph.boundaries import backward_nodes, must_be_saved
 from convtune.integrations.torch.graph.builder import Builder, like
-from convtune.integrations.torch.graph.expressions import Expression, Use, operation_of
-from convtune.integrations.torch.graph.layer import image_shapes
+from convtune.integrations.torch.graph.candidates import (
+    REDUCTIONS,
+    Candidates,
+    is_read_in_place,
+    is_worth_storing,
+)
+from convtune.integrations.torch.graph.expressions import Expression, Use
 from convtune.integrations.torch.graph.nodes import aten
 from convtune.integrations.torch.graph.simplify import arranged, changing_nodes
 
-_FEWEST_CHANNELS = 8
 _LOOKAHEAD = 8  # Later results that may join a kernel.
 _MOST_SUMS = 4
 # They read only the shape of their second operand, so another image can stand for it.
 _POOL_GRADIENTS = (aten.max_pool2d_with_indices_backward.default, aten.avg_pool2d_backward.default)
-_REDUCTIONS: dict[object, Any] = {aten.sum.dim_IntList: "sum", aten.mean.dim: "mean"}
 
 
 @dataclass
@@ -56,8 +58,9 @@ class _Scheduler:
     def __init__(self, graph: Graph) -> None:
         self._order = {node: float(index) for index, node in enumerate(graph.nodes)}
         self._backward, self._changing = backward_nodes(graph), changing_nodes(graph)
-        self._inner, self._sums = _candidates(graph, self._changing)
-        results = _needed_in_memory(self._inner, self._sums) | self._sums
+        candidates = Candidates(graph, self._backward, self._changing)
+        self._inner, self._sums = candidates.inner, candidates.sums
+        results = candidates.needed_in_memory() | self._sums
         self._pending = dict.fromkeys(node for node in graph.nodes if node in results)
         self._stored: set[Node] = set()
         self._sources: dict[Node, Node] | None = None  # Of the images that are computed again.
@@ -67,7 +70,10 @@ class _Scheduler:
     def run(self) -> None:
         kernels = []
         while self._pending:
-            kernels.append(self._plan(next(iter(self._pending))))
+            if self._is_left_to_readers(first := next(iter(self._pending))):
+                del self._pending[first]
+            else:
+                kernels.append(self._plan(first))
         for node, source in (self._sources or {}).items():
             for user in [x for x in node.users if nodes.calls(x, *_POOL_GRADIENTS)]:
                 if like(source).dtype == like(node).dtype and user.args[1] is node:
@@ -75,6 +81,16 @@ class _Scheduler:
         made = dict(pair for kernel in kernels for pair in self._emit(kernel))
         for old, new in made.items():
             old.replace_all_uses_with(new)
+
+    def _is_left_to_readers(self, node: Node) -> bool:
+        """Inductor then computes it inside their kernels, and again in the backward pass."""
+        if node in self._backward or node in self._sums or not is_read_in_place(node):
+            return False
+        is_whole = all(
+            x not in self._inner or Use(node) == expressions.use_of(node, like(x))
+            for x in node.users
+        )
+        return is_whole and sum(use.extents is None for use in self._inputs([node], False)) == 1
 
     def _plan(self, first: Node) -> _Kernel:
         is_backward = first in self._backward
@@ -140,7 +156,7 @@ class _Scheduler:
         for node in sorted(reads, key=self._order.__getitem__, reverse=True):
             is_costly = sum(like(x).itemsize for x in reads[node]) > 2 * like(node).itemsize
             is_new = node in self._inner and node not in {*kernel.results, *self._stored}
-            if is_costly and is_new and _is_worth_storing(node) and self._is_awaited(node, kernel):
+            if is_costly and is_new and is_worth_storing(node) and self._is_awaited(node, kernel):
                 kernel.results.append(node)
                 self._pending.pop(node, None)
 
@@ -208,7 +224,7 @@ class _Scheduler:
 
         expression = Expression(is_input, self._stored.__contains__)
         results = [
-            Result(expression.add(self._image_of(node)), "float32", _REDUCTIONS[node.target])
+            Result(expression.add(self._image_of(node)), "float32", REDUCTIONS[node.target])
             if node in self._sums
             else Result(expression.add(node), str(like(node).dtype).removeprefix("torch."))
             for node in written
@@ -239,8 +255,7 @@ class _Scheduler:
     def _operand(self, before: Node, use: Use, image: torch.Tensor) -> Node:
         node, build = use.node, Builder(before)
         if use.extents is None:
-            if like(node).dim() < image.dim():
-                node = build.reshape(node, *build.shape(self._image_of(before)))
+            node = _of_rank(build, node, image.dim())
             # The gradient of a concatenation is read where it lies.
             if node in self._inner or nodes.calls(node, aten.slice.Tensor):
                 return node
@@ -252,95 +267,16 @@ class _Scheduler:
             made = {"dtype": torch.float32, "device": image.device}
             node = build.add(aten.scalar_tensor.default, node, **made)
         if use.extents.space:
-            for _ in range(image.dim() - like(node).dim()):
-                node = build(aten.unsqueeze.default, node, 0)
-            return node
+            return _of_rank(build, node, image.dim())
         sizes = -1 if use.extents.batch else 1, int(image.shape[1]) if use.extents.channels else 1
         return build.reshape(node, *sizes, *[1] * (image.dim() - 2))  # type: ignore[no-any-return]
 
 
-def _candidates(graph: Graph, changing: set[Node]) -> tuple[set[Node], set[Node]]:
-    """The pointwise nodes and the sums. Inductor keeps those that have nothing to do with a sum."""
-    shapes, inner, sums = image_shapes(graph), set[Node](), set[Node]()
-    groups: dict[Node, set[Node]] = {}
-
-    def is_image(node: Any) -> bool:
-        if nodes.traced(node) is None or nodes.shape_key(node) not in shapes:
-            return False
-        _, channels, *space = like(node).shape
-        is_wide = channels >= _FEWEST_CHANNELS and channels % 2 == 0
-        return bool(is_wide) and not nodes.same(math.prod(space), 1)
-
-    def can_read(operand: Any, image: torch.Tensor) -> bool:
-        if expressions.number_of(operand) is not None or operand in inner:
-            return True
-        if not isinstance(operand, Node) or (use := expressions.use_of(operand, image)) is None:
-            return False
-        # Inductor draws random numbers where it needs them, and never stores them.
-        is_drawn = use.extents is None and nodes.is_random(operand)
-        return expressions.is_loadable(operand) and not is_drawn and operand not in changing
-
-    for node in graph.nodes:
-        if nodes.calls(node, *_REDUCTIONS) and is_image(source := node.all_input_nodes[0]):
-            if not _sums_pixels(node) or not can_read(source, like(source)):
-                continue
-            sums.add(node)
-        elif is_image(node) and (operation := operation_of(node)):
-            if not all(can_read(each, like(node)) for each in operation[1]):
-                continue
-            inner.add(node)
-        else:
-            continue
-        near = [groups.setdefault(x, {x}) for x in (node, *filter(is_image, node.all_input_nodes))]
-        largest = max(near, key=len)
-        for group in (each for each in near if each is not largest):
-            largest |= group
-            groups |= dict.fromkeys(group, largest)
-    inner = {node for node in inner if not groups[node].isdisjoint(sums)}
-    return inner, {node for node in sums if _reads_an_image(node.all_input_nodes[0], inner)}
-
-
-def _sums_pixels(node: Node) -> bool:
-    given, image, result = nodes.arguments_of(node), like(node.args[0]), nodes.traced(node)
-    if result is None or not given["dim"] or not expressions.is_loadable(node):
-        return False
-    is_widened = given["dtype"] in (None, image.dtype, torch.float32)
-    axes = {axis % image.dim() for axis in given["dim"]}
-    return is_widened and axes - {0} == set(range(2, image.dim()))
+def _of_rank(build: Builder, node: Node, rank: int) -> Node:
+    while like(node).dim() < rank:
+        node = build(aten.unsqueeze.default, node, 0)
+    return node
 
 
 def _keeps_batch(node: Node) -> bool:
     return all(axis % like(node.args[0]).dim() for axis in nodes.arguments_of(node)["dim"])
-
-
-def _reads_an_image(node: Node, inner: set[Node]) -> bool:
-    """A kernel takes its size from one."""
-
-    def is_input(use: Use) -> bool:
-        return use.extents is not None or use.node not in inner
-
-    uses = expressions.walk([Use(node)], is_input)
-    return any(operands is None and use.extents is None for use, operands in uses)
-
-
-def _is_worth_storing(node: Node) -> bool:
-    """A test or a widening is cheaper to repeat on its stored operand."""
-    fake = like(node)
-    is_widening = (source := nodes.cast_source(node)) and like(source).itemsize < fake.itemsize
-    return (
-        fake.dtype != torch.bool and not is_widening and not nodes.calls(node, aten.expand.default)
-    )
-
-
-def _needed_in_memory(inner: set[Node], sums: set[Node]) -> set[Node]:
-    """The values that other nodes read. Inductor computes those that are not worth storing."""
-    needed = set()
-    pending = [x for x in inner if any(user not in inner and user not in sums for user in x.users)]
-    seen = set(pending)
-    for node in pending:
-        if _is_worth_storing(node) and _reads_an_image(node, inner):
-            needed.add(node)
-        else:
-            pending += (more := [x for x in node.all_input_nodes if x in inner and x not in seen])
-            seen.update(more)
-    return needed

@@ -140,8 +140,10 @@ def read_sizes_early(graph: Graph) -> None:
 
 def changing_nodes(graph: Graph) -> set[Node]:
     """Those whose memory the graph writes to."""
-    written = {_owner(n.args[0]) for n in graph.nodes if _writes(n) and isinstance(n.args[0], Node)}
-    return {node for node in graph.nodes if written and _owner(node) in written}
+    written = {
+        owner_of(n.args[0]) for n in graph.nodes if _writes(n) and isinstance(n.args[0], Node)
+    }
+    return {node for node in graph.nodes if written and owner_of(node) in written}
 
 
 def _writes(node: Node) -> bool:
@@ -149,7 +151,7 @@ def _writes(node: Node) -> bool:
     return called is not None and torch_internals.schema_of(called).is_mutable
 
 
-def _owner(node: Node) -> Node:
+def owner_of(node: Node) -> Node:
     while (viewed := source_of_view(node)) is not None:
         node = viewed
     return node
