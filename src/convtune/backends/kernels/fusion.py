@@ -34,7 +34,7 @@ _BLOCKS_A_PROCESSOR = 2  # With fewer, a thread takes a single chunk.
 _WIDE_BLOCK = 256
 _AT_ONCE = 8  # Loads that a thread has in flight.
 _MOST_LANES = 16
-_MERGED_AT_ONCE = 4
+_MERGED_AT_ONCE = (4, 8, 16)
 _RESIDENT = 3  # Blocks on each multiprocessor. There is one wave of them.
 _MOMENTS_BYTES = 12  # In shared memory.
 PART_BYTES = 16
@@ -196,8 +196,10 @@ def merging_launch(
 ) -> Launch:
     """Each channel of each set has room for `parts`, which its tiles fill as far as they reach."""
     channels = problem.shapes[2][1]
-    walkers = min(ceil_div(parts, _MERGED_AT_ONCE), _WIDE_BLOCK)
-    compiled = {"AT_ONCE": _MERGED_AT_ONCE, "MERGES": True, "COUNT": 1, "CHANNELS_LAST": False}
+    # Each further round of loads would be another trip to the L2 cache, with the GPU mostly idle.
+    at_once = next((n for n in _MERGED_AT_ONCE if n * _WIDE_BLOCK >= parts), _MERGED_AT_ONCE[-1])
+    walkers = min(ceil_div(parts, _MERGED_AT_ONCE[0]), _WIDE_BLOCK)
+    compiled = {"AT_ONCE": at_once, "MERGES": True, "COUNT": 1, "CHANNELS_LAST": False}
     changed = {
         "parts": Offset(Slot.WORKSPACE, workspace_offset),
         "tile_points": divisor(tile_points),
