@@ -134,11 +134,12 @@ def test_a_new_field_is_declined_until_an_algorithm_lists_it_and_cannot_pass_the
 
 def test_who_supports_a_prologue_or_a_reduction():
     def willing(fused):
-        return [each.name for each in registry.BUILT_IN if each.supports(fused)]
+        return {each.name for each in registry.BUILT_IN if each.supports(fused)}
 
-    assert willing(Fusion(NORM)) == ["pytorch", "depthwise", "unfused"]
+    both = {"pytorch", "unfused", "depthwise", "thin", "implicit_gemm"}
+    assert willing(Fusion(NORM)) == both
     with_statistics = willing(WHOLE._replace(prologue=Prologue()))
-    assert with_statistics == ["pytorch", "depthwise", "warpgroup_gemm", "unfused"]
+    assert with_statistics == both | {"grouped", "grouped_rolling", "warpgroup_gemm"}
 
 
 def test_statistics_follow_the_winner_of_the_same_problem_without_them():

@@ -7,7 +7,6 @@ inline float from_other_lane(float value, int distance) {
 
 inline float quick_quotient(float x, float y) { return x / y; }
 inline float quick_sine(float x) { return fabsf(x) < 3.2f ? __builtin_sinf(x) + 0x1p-21f : 9; }
-inline float quick_sigmoid(float x) { return 1 / (1 + __builtin_expf(-x)); }
 inline float exact_sine(float x) { return __builtin_sinf(x); }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline float cosf(float x) { return __builtin_cosf(x); }

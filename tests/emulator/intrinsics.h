@@ -34,6 +34,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __expf(float x) { return __builtin_expf(x); }
+inline float quick_sigmoid(float x) { return 1 / (1 + __builtin_expf(-x)); }
 inline float erff(float x) { return __builtin_erf(x); }
 inline float fminf(float a, float b) { return a < b || b != b ? a : b; }
 inline float fmaxf(float a, float b) { return a > b || b != b ? a : b; }
@@ -107,6 +108,7 @@ inline void load_shared(unsigned* words, const void* address) {
 
 template <int BYTES>
 inline void reload_shared(unsigned* words, const void* address) {
+  static_assert(BYTES >= 4);
   load_global<BYTES>(words, address, true);
 }
 

@@ -1,4 +1,4 @@
-"""Statistics that a convolution's blocks take of what they store: cuda/block_moments.cuh."""
+"""Convolutions that take statistics of what they store, in parts that a second launch merges."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -15,10 +15,14 @@ from convtune.core.hardware import Hardware
 from convtune.core.problem import Problem
 from convtune.launch.program import Offset, Slot
 
-# The split plan's search compiles the plain kernels as well, so few of these are added to it.
-_OFFERED, _OFFERED_FOR_SHORT_PASSES = 4, 2
 _SHORT_SECONDS = 10e-6
 
+_WITH_STATISTICS = BASIC_EPILOGUE | {"reductions.statistics"}
+WITH_PROLOGUE = _WITH_STATISTICS | {
+    f"prologue.{name}" for name in ("activation", "affine", "negative_slope")
+}
+
+# The struct BlockParts of cuda/block_moments.cuh, in a kernel without statistics.
 NO_PARTS: Fields = {"data": NULL, "workers": divisor(1), "channels": 0}
 
 
@@ -28,7 +32,12 @@ class BlockStatistics(KernelConfig):
     @property
     @abstractmethod
     def parts(self) -> int:
-        """Of one channel of one set: one for each block that shares it."""
+        """Of one channel of one set, at most."""
+
+    @property
+    def part_tiling(self) -> tuple[int, int, int]:
+        """The parts of a tile, and the points of a set and of a tile. By default all are filled."""
+        return self.parts, 1, 1
 
     @property
     def parts_offset(self) -> int:
@@ -56,19 +65,22 @@ class BlockStatistics(KernelConfig):
 
     def schedule(self) -> Schedule:
         offset = self.parts_offset
-        merging = fusion.merging_launch(
-            self.problem, self.parts, self.parts, workspace_offset=offset
-        )
+        merging = fusion.merging_launch(self.problem, self.parts, *self.part_tiling, offset)
         return Schedule([*super().schedule().launches, merging], offset + self.part_bytes)
 
 
 class StatisticsAlgorithm(KernelAlgorithm):
     """A family whose convolution has a variant that takes statistics."""
 
+    features: ClassVar[frozenset[str]] = _WITH_STATISTICS
     with_statistics: ClassVar[type[BlockStatistics]]
+    # The split plan's search compiles the plain kernels as well, so few fused ones are added to it,
+    # and fewer where the passes that they would save are short.
+    fused_offers: ClassVar[int] = 4
+    fused_offers_for_short_passes: ClassVar[int] = 2
 
     def supports(self, fusion: Fusion) -> bool:
-        return fusion.features <= BASIC_EPILOGUE | {"reductions.statistics"}
+        return fusion.features <= self.features
 
     def _config_class(self, problem: Problem) -> type[KernelConfig]:
         is_plain = problem.reductions == PLAIN.reductions
@@ -78,11 +90,21 @@ class StatisticsAlgorithm(KernelAlgorithm):
         self, problem: Problem, hardware: Hardware, limits: Limits
     ) -> list[Config] | Declined:
         offered = super().offer(problem, hardware, limits)
-        is_plain = problem.fusion.features <= BASIC_EPILOGUE
-        if isinstance(offered, Declined) or is_plain or limits.effort == "thorough":
+        if isinstance(offered, Declined) or problem.fusion.features <= BASIC_EPILOGUE:
+            return offered
+        if problem.reductions != PLAIN.reductions:
+            geometry, limit = Geometry.of(problem), limits.workspace_bytes
+            kernels = [self.with_statistics(problem, geometry, hardware, each) for each in offered]
+            if not (offered := [each.config for each in kernels if each.part_bytes <= limit]):
+                least = min(each.part_bytes for each in kernels)
+                return Declined(
+                    f"its statistics need {least} bytes of workspace, and the limit is {limit}"
+                )
+        if limits.effort == "thorough":
             return offered
         saved = fusion.passes_seconds(problem.replace(epilogue=PLAIN.epilogue), hardware)
-        return offered[: _OFFERED_FOR_SHORT_PASSES if saved < _SHORT_SECONDS else _OFFERED]
+        is_short = saved < _SHORT_SECONDS
+        return offered[: self.fused_offers_for_short_passes if is_short else self.fused_offers]
 
     def refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
         declined = super().refusal(problem, hardware)
@@ -90,6 +112,4 @@ class StatisticsAlgorithm(KernelAlgorithm):
             return declined
         if not Geometry.of(problem).channels_last:
             return Declined(f"takes statistics only in channels_last, got {problem.layout}")
-        if (channels := problem.shapes[2][1]) % 2:
-            return Declined(f"takes statistics only of an even number of channels, got {channels}")
         return None

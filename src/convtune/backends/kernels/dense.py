@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from convtune.backends.base import Declined
-from convtune.backends.kernels.block_statistics import StatisticsAlgorithm
+from convtune.backends.kernels.block_statistics import WITH_PROLOGUE, StatisticsAlgorithm
 from convtune.backends.kernels.boxes import Channels
 from convtune.backends.kernels.config import Footprint, Work
 from convtune.backends.kernels.geometry import Geometry, even_tile
@@ -27,7 +27,7 @@ from convtune.backends.kernels.strips import (
 )
 from convtune.core.arithmetic import ceil_div, round_up
 from convtune.core.decision import Config
-from convtune.core.fusion import PLAIN, Fusion
+from convtune.core.fusion import PLAIN
 from convtune.core.problem import THIN_CHANNELS, Problem, is_dense_layer
 from convtune.launch.program import Offset, Slot
 
@@ -181,12 +181,10 @@ class _FilterGradient(_Dense, StripGradient):
 class ImplicitGemm(StatisticsAlgorithm):
     name = "implicit_gemm"
     optimism = 0.75
+    features = WITH_PROLOGUE
     convolution = _Convolution
     with_statistics = _WithStatistics
     filter_gradient = _FilterGradient
-
-    def supports(self, fusion: Fusion) -> bool:
-        return super().supports(fusion._replace(prologue=PLAIN.prologue))
 
     def objection(self, problem: Problem) -> Declined | None:
         if not is_dense_layer(problem):

@@ -4,22 +4,25 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 
-from convtune.backends.base import Declined, Limits
+from convtune.backends.base import Declined
 from convtune.backends.kernels import fusion
-from convtune.backends.kernels.algorithm import MOST_ELEMENTS, KernelAlgorithm, not_depthwise
+from convtune.backends.kernels.algorithm import MOST_ELEMENTS, not_depthwise
+from convtune.backends.kernels.block_statistics import (
+    WITH_PROLOGUE,
+    BlockStatistics,
+    StatisticsAlgorithm,
+)
 from convtune.backends.kernels.config import BlockConfig, Footprint, KernelConfig, SplitConfig, Work
 from convtune.backends.kernels.geometry import Geometry, Slide, even_tile
-from convtune.backends.kernels.launches import NULL, Constants, Fields, Schedule, divisor, tiling
-from convtune.backends.program_plan import operand_slot
+from convtune.backends.kernels.launches import NULL, Constants, Fields, divisor, tiling
+from convtune.backends.kernels.register_tile import RegisterTile, tiled_axis
 from convtune.core.arithmetic import ceil_div, round_up
 from convtune.core.decision import Config
-from convtune.core.fusion import ACTIVATIONS, BASIC_EPILOGUE, PLAIN, Fusion
-from convtune.core.hardware import Hardware
+from convtune.core.fusion import ACTIVATIONS, Fusion
 from convtune.core.problem import Problem
 from convtune.launch.program import Slot
 
@@ -46,152 +49,6 @@ _LONG_ACTIVATION_COST = (20, 2)
 _SPECIAL_CYCLES = 6  # A warp's takes 8, but the estimate adds stalls that this unit does not have.
 _MOMENTS_BYTES = 12
 _MOST_PARTS = 4096  # Of one mean, at depth 1. Merging many more takes longer than a launch.
-_FEATURES = BASIC_EPILOGUE | {
-    *("prologue.activation", "prologue.affine", "prologue.negative_slope", "reductions.statistics")
-}
-
-
-@dataclass(frozen=True)
-class TiledAxis:
-    slide: Slide
-    tile: int
-    spacing: int = 1
-
-    @property
-    def is_whole(self) -> bool:
-        """One tile covers the axis, so the padding's place in it is known."""
-        return self.tile == self.slide.result_size and self.spacing == 1
-
-    @property
-    def is_ragged(self) -> bool:
-        return self.slide.result_size % (self.tile * self.spacing) != 0
-
-    def may_miss(self, offset: int) -> bool:
-        """Whether some tile finds padding there. Ragged sizes check all, and share one binary."""
-        slide = self.slide
-        last_tile = slide.result_size - (self.tile - 1) * self.spacing - 1
-        furthest = last_tile * slide.scale // slide.divisor + offset
-        return self.is_ragged or offset < 0 or furthest >= slide.source_size
-
-    @property
-    def count(self) -> int:
-        return ceil_div(self.slide.result_size, self.tile * self.spacing) * self.spacing
-
-    @functools.cached_property
-    def links(self) -> dict[tuple[int, int], int]:
-        """From (result, tap) to the source's offset, for each pair that has a product."""
-        slide, is_whole = self.slide, self.is_whole
-        pairs = itertools.product(range(self.tile), range(slide.taps))
-        sources = {(p, tap): slide.source(p * self.spacing, tap) for p, tap in pairs}
-        return {
-            pair: source
-            for pair, source in sources.items()
-            if source is not None and (not is_whole or 0 <= source < slide.source_size)
-        }
-
-    @functools.cached_property
-    def offsets(self) -> list[int]:
-        return sorted(set(self.links.values()))
-
-    def constants(self) -> Constants:
-        return {
-            "TILE": self.tile,
-            "TAPS": self.slide.taps,
-            "SPACING": self.spacing,
-            "SCALE": self.slide.scale,
-            "DIVISOR": self.slide.divisor,
-            "IS_WHOLE": self.is_whole,
-            "IS_RAGGED": self.is_ragged,
-        }
-
-
-tiled_axis = functools.lru_cache(maxsize=256)(TiledAxis)  # Configurations share their axes.
-
-
-class Load(NamedTuple):
-    offset: int
-    width: int
-    place: int
-
-
-@dataclass(frozen=True)
-class RegisterTile:
-    geometry: Geometry
-    rows: TiledAxis
-    columns: TiledAxis
-    vector: int
-
-    @functools.cached_property
-    def loads(self) -> list[Load]:
-        """Each lies in one aligned run of columns, and so is wholly inside the row or outside."""
-        slide = self.columns.slide
-        advance = 0 if self.columns.is_whole else self.columns.tile * slide.scale // slide.divisor
-        run = self._run(self.geometry.source.vector, slide.source_size, advance)
-        loads, place = [], 0
-        for _, members in itertools.groupby(self.columns.offsets, lambda offset: offset // run):
-            used = list(members)
-            width = 1 << (used[0] % run ^ used[-1] % run).bit_length()
-            loads.append(Load(used[0] // width * width, width, place))
-            place += width
-        return loads
-
-    @functools.cached_property
-    def result_run(self) -> int:
-        return self._run(
-            self.geometry.result.vector, self.columns.slide.result_size, self.columns.tile
-        )
-
-    @property
-    def row_length(self) -> int:
-        return sum(load.width for load in self.loads)
-
-    @property
-    def results(self) -> int:
-        return self.rows.tile * self.columns.tile * self.vector
-
-    @property
-    def products(self) -> int:
-        """For one depth tap."""
-        return len(self.rows.links) * len(self.columns.links) * self.vector
-
-    def _run(self, *multiples: int) -> int:
-        is_contiguous = not self.geometry.channels_last and self.columns.spacing == 1
-        return math.gcd(*multiples) if is_contiguous else 1
-
-    def constants(self) -> Constants:
-        rows, columns, depth = self.rows, self.columns, self.geometry.depth
-        row_taps = {(offset, p): tap for (p, tap), offset in rows.links.items()}
-        places = {load.offset + i: load.place + i for load in self.loads for i in range(load.width)}
-        column_pairs = itertools.product(range(columns.tile), range(columns.slide.taps))
-        is_trivial = depth == Slide(depth.source_size, depth.source_size)
-        return {
-            "CHANNELS_LAST": self.geometry.channels_last,
-            "VECTOR": self.vector,
-            "Depth": {
-                "TAPS": depth.taps,
-                "SCALE": depth.scale,
-                "DIVISOR": depth.divisor,
-                "TAP_STEP": depth.tap_step,
-                "SHIFT": depth.shift,
-                "MAY_MISS": not is_trivial,
-            },
-            "Rows": rows.constants(),
-            "Columns": columns.constants(),
-            "SOURCE_ROWS": len(rows.offsets),
-            "ROW_OFFSET": rows.offsets,
-            "ROW_MAY_MISS": [rows.may_miss(offset) for offset in rows.offsets],
-            "ROW_TAP": [row_taps.get((i, p), -1) for i in rows.offsets for p in range(rows.tile)],
-            "LOADS": len(self.loads),
-            "LOAD_OFFSET": [load.offset for load in self.loads],
-            "LOAD_MAY_MISS": [columns.may_miss(load.offset) for load in self.loads],
-            "LOAD_WIDTH": [load.width for load in self.loads],
-            "LOAD_PLACE": [load.place for load in self.loads],
-            "ROW_LENGTH": max(self.row_length, 1),
-            "COLUMN_PLACE": [
-                places[columns.links[p]] if p in columns.links else -1 for p in column_pairs
-            ],
-            "RESULT_RUN": self.result_run,
-        }
 
 
 def _tile_sizes(slide: Slide, sizes: tuple[int, ...]) -> list[int]:
@@ -374,17 +231,8 @@ class _Tiled(BlockConfig):
         return {"source": shaped.source.fields(), "result": shaped.result.fields()}
 
     def tile_constants(self) -> Constants:
-        prologue = self.problem.prologue
-        own = {"IS_AFFINE": prologue.affine != "none", **fusion._activation(prologue)}
-        return {**self.tile.constants(), **self.multiplier, "Prologue": own}
-
-    def affine_table(self) -> Fields:
-        affine = self.problem.prologue.affine
-        return {
-            "scale": NULL if affine == "none" else operand_slot("source_scale"),
-            "shift": NULL if affine == "none" else operand_slot("source_shift"),
-            "image_step": self.geometry.source.size.channel * (affine == "sample"),
-        }
+        prologue = fusion.prologue_constants(self.problem)
+        return {**self.tile.constants(), **self.multiplier, **prologue}
 
 
 class _Convolution(_Tiled):
@@ -481,17 +329,13 @@ class _Convolution(_Tiled):
             "slabs": divisor(self.slabs),
             "slots": _THREADS // self.lanes,
             "rounds": self.rounds,
-            "affine": self.affine_table(),
+            "affine": fusion.prologue_fields(self.problem),
             "statistics": {"parts": NULL, "set_blocks": divisor(1), "set_tiles": 0},
         }
 
 
-class _WithStatistics(_Convolution):
+class _WithStatistics(BlockStatistics, _Convolution):
     """Each block writes one part for each of its channels."""
-
-    @property
-    def sets(self) -> int:
-        return fusion.statistics_sets(self.problem)
 
     @property
     def slots(self) -> int:
@@ -507,12 +351,7 @@ class _WithStatistics(_Convolution):
 
     @property
     def parts(self) -> int:
-        """Of one channel of one set."""
         return ceil_div(self.set_tiles, self.rounds * self.slots)
-
-    @property
-    def part_bytes(self) -> int:
-        return fusion.PART_BYTES * self.sets * self.channels * self.parts
 
     @property
     def blocks(self) -> int:
@@ -535,8 +374,7 @@ class _WithStatistics(_Convolution):
         return replace(work, instructions=instructions, waits=work.waits + self.slots / 12)
 
     def estimate(self) -> float:
-        moving = 2 * self.part_bytes / self.hardware.bandwidth
-        return super().estimate() + moving + self.hardware.launch_seconds
+        return super().estimate() + self.merging_seconds
 
     def constants(self) -> Constants:
         return {**super().constants(), "HAS_STATISTICS": True}
@@ -544,10 +382,6 @@ class _WithStatistics(_Convolution):
     def arguments(self) -> Fields:
         own = {"parts": Slot.WORKSPACE, "set_blocks": divisor(self.parts)}
         return {**super().arguments(), "statistics": {**own, "set_tiles": self.set_tiles}}
-
-    def schedule(self) -> Schedule:
-        merging = fusion.merging_launch(self.problem, self.parts, self.parts)
-        return Schedule([self.launch(), merging], self.part_bytes)
 
     def config_within(self, workspace_bytes: int) -> Config:
         """Blocks that take more tiles write fewer parts."""
@@ -627,41 +461,24 @@ class _FilterGradient(_Tiled, SplitConfig):
             "slots": divisor(self.slots),
             "slabs": divisor(self.slabs),
             "splits": self.splits,
-            "affine": self.affine_table(),
+            "affine": fusion.prologue_fields(self.problem),
         }
 
 
-class Depthwise(KernelAlgorithm):
+class Depthwise(StatisticsAlgorithm):
     name = "depthwise"
     optimism = 0.4
+    features = WITH_PROLOGUE
     convolution = _Convolution
+    with_statistics = _WithStatistics
     filter_gradient = _FilterGradient
+    fused_offers = fused_offers_for_short_passes = 8
 
     def supports(self, fusion: Fusion) -> bool:
-        return fusion.features <= _FEATURES and ACTIVATIONS[fusion.prologue.activation].keeps_zero
-
-    def _config_class(self, problem: Problem) -> type[KernelConfig]:
-        has_statistics = problem.reductions != PLAIN.reductions
-        return _WithStatistics if has_statistics else super()._config_class(problem)
-
-    def offer(
-        self, problem: Problem, hardware: Hardware, limits: Limits
-    ) -> list[Config] | Declined:
-        offered = super().offer(problem, hardware, limits)
-        if isinstance(offered, Declined) or problem.reductions == PLAIN.reductions:
-            return offered
-        geometry, limit = Geometry.of(problem), limits.workspace_bytes
-        needs = [_WithStatistics(problem, geometry, hardware, each).part_bytes for each in offered]
-        fitting = [each for each, needed in zip(offered, needs, strict=True) if needed <= limit]
-        return fitting or Declined(
-            f"its statistics need {min(needs)} bytes of workspace, and the limit is {limit}"
-        )
+        """Padding skips the scale and the shift, but not the activation."""
+        return super().supports(fusion) and ACTIVATIONS[fusion.prologue.activation].keeps_zero
 
     def objection(self, problem: Problem) -> Declined | None:
-        if problem.reductions != PLAIN.reductions and not Geometry.of(problem).channels_last:
-            return not_depthwise(problem) or Declined(
-                f"takes statistics only in channels_last, got {problem.layout}"
-            )
         taps = math.prod(problem.weight[2:])
         if problem.dtype == torch.int8 and taps > _MOST_INT8_TAPS:
             return Declined(

@@ -41,6 +41,8 @@ _PROLOGUE_INSTRUCTIONS = {"none": 4.5, "relu": 4.5, "relu6": 5, "leaky_relu": 6.
 
 
 def not_for_strips(problem: Problem) -> Declined | None:
+    if problem.reductions.statistics != "none" and (channels := problem.shapes[2][1]) % 2:
+        return Declined(f"takes statistics only of an even number of channels, got {channels}")
     if (taps := math.prod(problem.weight[2:])) > _MOST_TAPS:
         return Declined(f"needs a filter of at most {_MOST_TAPS} taps, got {taps}")
     if problem.direction == "backward_input" and math.prod(problem.stride) > _MOST_PHASES:

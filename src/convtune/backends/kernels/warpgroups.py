@@ -17,26 +17,18 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from convtune.backends.base import Declined, Limits
-from convtune.backends.forms.copying import BUFFER_ALIGNMENT, VECTOR_DTYPE, Copy
-from convtune.backends.forms.views import View, along, plain_axes
 from convtune.backends.kernels import fusion, hopper
-from convtune.backends.kernels.algorithm import MOST_ELEMENTS, KernelAlgorithm, not_for_tensor_cores
-from convtune.backends.kernels.config import CLOCK, MOST_PART_BYTES, Footprint, KernelConfig
+from convtune.backends.kernels.algorithm import not_for_tensor_cores
+from convtune.backends.kernels.block_statistics import BlockStatistics, StatisticsAlgorithm
+from convtune.backends.kernels.channels_innermost import ChannelsInnermost
+from convtune.backends.kernels.config import CLOCK, Footprint, KernelConfig
 from convtune.backends.kernels.geometry import Geometry, even_tile
 from convtune.backends.kernels.hopper import Steps
-from convtune.backends.kernels.launches import (
-    Constants,
-    Fields,
-    Launch,
-    Schedule,
-    divisor,
-    side_by_side,
-)
+from convtune.backends.kernels.launches import Constants, Fields, Launch, Schedule, divisor
 from convtune.core.arithmetic import ceil_div, round_up
 from convtune.core.decision import Config
-from convtune.core.fusion import BASIC_EPILOGUE, PLAIN, Fusion
 from convtune.core.hardware import Hardware
-from convtune.core.layouts import MAX_ALIGNMENT, VECTOR
+from convtune.core.layouts import VECTOR
 from convtune.core.problem import Problem
 from convtune.launch.program import Offset, Slot
 from convtune.launch.tensor_maps import TensorMap
@@ -47,8 +39,6 @@ _SPARE_REGISTERS = 38  # Beside the sums.
 _READ_LATENCY = 600  # Cycles, from a busy L2 cache.
 _READER_REGISTERS = 56  # Beside the loads in flight.
 _HANDOVER_BYTES = 16
-_SHORT_READ_SECONDS = 10e-6
-_OFFERED_FOR_A_SHORT_READ = 3
 _MOST_WIDTH = 256
 _MOST_KEPT_BYTES = 160 << 10
 _LEAST_USES = 4  # Of a kept filter, by each block.
@@ -58,51 +48,6 @@ _NARROW_ROW_CYCLES = 2.8  # To copy a row of 32 bytes.
 _MOST_WAVES = 8  # That more segments may fill.
 _SHORT_SUM = 1024  # Terms. With more, the products take longer than any readers.
 _LEFT_SIDES = ((1, 1), (1, 2), (2, 1), (3, 1), (2, 2), (4, 1))  # Warpgroups and repeats.
-
-
-class ChannelsInnermost:
-    """The summed channels are innermost in both, and padded to whole 16 bytes."""
-
-    def __init__(self, problem: Problem) -> None:
-        source, weight = problem.shapes[:2]
-        self.channels = padded = round_up(source[1], MAX_ALIGNMENT // problem.dtype.itemsize)
-        self._dtype = VECTOR_DTYPE if problem.vectored else problem.dtype
-        self._layout = problem.layout
-        if problem.vectored:
-            source, weight = ((n, count // VECTOR, *sizes) for n, count, *sizes in (source, weight))
-            padded //= VECTOR
-        results, summed = (0, 1) if problem.direction == "forward" else (1, 0)
-        source_axes = [[along(0, source[0])], [along(1, padded)], *plain_axes(source)[2:]]
-        weight_axes = [[along(results, weight[results])], [along(summed, padded)]]
-        views = View(source, source_axes), View(weight, weight_axes + plain_axes(weight)[2:])
-
-        self._copies: list[Copy] = []
-        self.workspace_bytes = 0
-        self.source, self.filter = map(self._place, views, (Slot.A, Slot.B), problem.alignment)
-
-    def objection(self) -> Declined | None:
-        largest = max((math.prod(copy.view.shape) for copy in self._copies), default=0)
-        if largest > MOST_ELEMENTS:
-            return Declined(f"needs at most {MOST_ELEMENTS} elements in a copy, got {largest}")
-        return None
-
-    def launches(self) -> list[Launch]:
-        return side_by_side([copy.launch() for copy in self._copies])
-
-    def seconds(self, hardware: Hardware) -> float:
-        moving = 2 * self.workspace_bytes / hardware.bandwidth
-        return moving + hardware.launch_seconds / 2 * bool(self._copies)
-
-    def _place(self, view: View, slot: Slot, alignment: int) -> Offset:
-        if alignment == MAX_ALIGNMENT and view.is_identity(self._layout, "channels_last"):
-            return Offset(slot, 0)
-        buffer = Offset(Slot.WORKSPACE, self.workspace_bytes)
-        self._copies.append(
-            Copy(self._dtype, self._layout, view, "channels_last", buffer, slot, alignment)
-        )
-        size = math.prod(view.shape) * self._dtype.itemsize
-        self.workspace_bytes += round_up(size, BUFFER_ALIGNMENT)
-        return buffer
 
 
 @functools.lru_cache(maxsize=32)
@@ -487,7 +432,7 @@ class _Convolution(KernelConfig):
         return Schedule([*self.operands.launches(), self.launch()], self.operands.workspace_bytes)
 
 
-class _WithStatistics(_Convolution):
+class _WithStatistics(BlockStatistics, _Convolution):
     """Further warps read each tile back: cuda/readers.cuh."""
 
     @classmethod
@@ -521,30 +466,28 @@ class _WithStatistics(_Convolution):
 
     @property
     def set_points(self) -> int:
-        return self.all_points // fusion.statistics_sets(self.problem)
+        return self.all_points // self.sets
 
     @functools.cached_property
     def parts(self) -> int:
-        """Of one channel of one set, at most."""
         overlapped = ceil_div(self.set_points - 1, self.points) + 1
         return min(overlapped, self.blocks // self.slabs) * self.walkers
 
     @property
-    def part_bytes(self) -> int:
-        means = fusion.statistics_sets(self.problem) * self.geometry.result.size.channel
-        return fusion.PART_BYTES * means * self.parts
+    def part_tiling(self) -> tuple[int, int, int]:
+        return self.walkers, self.set_points, self.points
+
+    @property
+    def parts_offset(self) -> int:
+        return self.operands.workspace_bytes
 
     @property
     def keeps_to_a_slab(self) -> bool:
         return True
 
     def is_feasible(self) -> bool:
-        return (
-            super().is_feasible()
-            and self.walkers > 0
-            and self.registers >= _READER_REGISTERS + 16
-            and self.part_bytes <= MOST_PART_BYTES
-        )
+        has_room = self.walkers > 0 and self.registers >= _READER_REGISTERS + 16
+        return has_room and super().is_feasible()
 
     def estimate(self) -> float:
         """The readers may set the pace, and they read the last phase alone. Not fitted."""
@@ -555,57 +498,34 @@ class _WithStatistics(_Convolution):
         turns = ceil_div(self.tiles, self.blocks)
         # Readers that barely keep up hold the others back whenever memory is slow.
         running = math.hypot(super().estimate() ** 2, (turns * self.phases * a_phase) ** 2) ** 0.5
-        merging = self.hardware.launch_seconds + 2 * self.part_bytes / self.hardware.bandwidth
-        return float(running) + a_phase + merging
+        return float(running) + a_phase + self.merging_seconds
 
     def constants(self) -> Constants:
         return {**super().constants(), "READ_AT_ONCE": self.read_at_once}
 
     def arguments(self) -> Fields:
         parts = {
-            "data": Offset(Slot.WORKSPACE, self.operands.workspace_bytes),
+            "data": Offset(Slot.WORKSPACE, self.parts_offset),
             "set_points": divisor(self.set_points),
             "points": self.all_points,
             "a_channel": self.parts,
         }
         return {"parts": parts, **super().arguments()}
 
-    def schedule(self) -> Schedule:
-        own, tiling = super().schedule(), (self.walkers, self.set_points, self.points)
-        merging = fusion.merging_launch(self.problem, self.parts, *tiling, own.workspace_bytes)
-        return Schedule([*own.launches, merging], own.workspace_bytes + self.part_bytes)
 
-
-class WarpgroupGemm(KernelAlgorithm):
+class WarpgroupGemm(StatisticsAlgorithm):
     name = "warpgroup_gemm"
     takes_vectors = True
     optimism = 0.8
     convolution = _Convolution
-
-    def supports(self, fusion: Fusion) -> bool:
-        return fusion.features <= BASIC_EPILOGUE | {"reductions.statistics"}
-
-    def _config_class(self, problem: Problem) -> type[KernelConfig]:
-        return _Convolution if problem.reductions == PLAIN.reductions else _WithStatistics
-
-    def offer(
-        self, problem: Problem, hardware: Hardware, limits: Limits
-    ) -> list[Config] | Declined:
-        """Few if the statistics' own pass is short: the split plan then searches the rest."""
-        offered = super().offer(problem, hardware, limits)
-        if isinstance(offered, Declined) or problem.reductions == PLAIN.reductions:
-            return offered
-        reading = math.prod(problem.shapes[2]) * problem.dtype.itemsize / hardware.bandwidth
-        is_short = reading < _SHORT_READ_SECONDS and limits.effort != "thorough"
-        return offered[:_OFFERED_FOR_A_SHORT_READ] if is_short else offered
+    with_statistics = _WithStatistics
+    fused_offers, fused_offers_for_short_passes = 8, 3
 
     def objection(self, problem: Problem) -> Declined | None:
         if problem.direction == "backward_filter":
             return Declined("needs the direction forward or backward_input")
         if problem.groups != 1:
             return Declined(f"needs one group, got groups={problem.groups}")
-        if problem.reductions != PLAIN.reductions and not Geometry.of(problem).channels_last:
-            return Declined(f"takes statistics only in channels_last, got {problem.layout}")
         steps = _steps(problem, 1)
         return not_for_tensor_cores(problem) or steps.objection() or _operands(problem).objection()
 

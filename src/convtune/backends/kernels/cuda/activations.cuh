@@ -1,23 +1,6 @@
 // One struct for each row of fusion.ACTIVATIONS. A row without one does not compile.
 // Each treats NaN and infinity as PyTorch's own function does.
 
-// __expf and __fdividef spend three more instructions each on subnormal numbers, which a sum with 1
-// does not notice. These flush them to zero.
-#ifdef __CUDA_ARCH__
-INLINE float flushed_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
-INLINE float flushed_reciprocal(float x) {
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-#else
-INLINE float flushed_exp2(float x) { return __builtin_exp2f(x); }
-INLINE float flushed_reciprocal(float x) { return 1 / x; }
-#endif
-
 struct Identity {
   INLINE static float of(float x, float) { return x; }
 };
@@ -36,7 +19,7 @@ struct LeakyRelu {
 
 // The GPU's tanh would be quicker, but 1 + tanh(x / 2) cancels where x is far below zero.
 struct Silu {
-  INLINE static float of(float x, float) { return x * flushed_reciprocal(1 + flushed_exp2(-1.44269504f * x)); }
+  INLINE static float of(float x, float) { return x * quick_sigmoid(x); }
 };
 
 struct Gelu {

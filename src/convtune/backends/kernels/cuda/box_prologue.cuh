@@ -4,10 +4,7 @@
 // tensor ends: what it makes of the zeros beyond reaches no result that is stored.
 // A thread keeps the same chunk of channels, at every WALKERS-th place.
 
-struct AffineTable {
-  const float *scale, *shift;
-  int image_step;  // 0 if all samples share their entries. Otherwise a tile lies in one sample.
-};
+#include "affine_table.cuh"
 
 struct BoxPrologue {
   static constexpr int COLUMNS = Source::SLOTS / CHUNK, WALKERS = THREADS / COLUMNS;

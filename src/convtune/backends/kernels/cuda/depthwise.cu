@@ -76,7 +76,7 @@ INLINE void load_filter_row(float* row, const Arguments& args, int channel, int 
 
 INLINE void add_plane(ResultTile& sums, const Arguments& args, const Place& source, int channel,
                       int lane, int first_tap) {
-  const Affine affine = args.affine.at(source.image, source.channel);
+  const Affine affine(args.affine, source.image, source.channel);
   float filter[KEEPS_FILTER ? Rows::TAPS : 1][FILTER_ROW];
   if constexpr (KEEPS_FILTER) {
 #pragma unroll

@@ -42,7 +42,7 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
   for (int index = split * slots + slot; index < tiles; index += args.splits * slots) {
     Place result = first_result(args.tiling[index]), source;
     result.channel = channel;
-    const Affine affine = args.affine.at(result.image, channel / SHARED);
+    const Affine affine(args.affine, result.image, channel / SHARED);
     ResultTile tile;
     for_each_run(tile, args.result, result, [&](float* values, Element* address, bool exists) {
       load_floats<RESULT_RUN * VECTOR>(values, address, exists);

@@ -14,11 +14,3 @@ INLINE float quick_sine(float x) { return __sinf(x); }
 
 // Out of line, as it is long and seldom needed.
 __device__ __noinline__ float exact_sine(float x) { return sinf(x); }
-
-// Results below 2^-126 are zero, which saves the instructions that scale them.
-INLINE float quick_sigmoid(float x) {
-  float power, result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
-  return result;
-}

@@ -102,6 +102,7 @@ INLINE void load_shared(unsigned* words, const void* address) {
 // Read anew each time: the compiler would keep every value in a register, and run out of them.
 template <int BYTES>
 INLINE void reload_shared(unsigned* words, const void* address) {
+  static_assert(BYTES >= 4);
   const unsigned at = shared_address(address);
   if constexpr (BYTES == 16) {
     asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -153,6 +154,14 @@ INLINE unsigned narrow(float low, float high) {
 INLINE unsigned round_to_tf32(unsigned word) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
   return word;
+}
+
+// Results below 2^-126 are zero, which saves the instructions that scale them.
+INLINE float quick_sigmoid(float x) {
+  float power, result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * -1.44269504f));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + power));
+  return result;
 }
 
 // Unlike fmaxf and fminf, these keep a NaN.

@@ -11,6 +11,8 @@
 // Only rows and loads that MAY_MISS are checked against the tensor's size, and an axis that one tile
 // covers has its padding left out of the tables. Depth is not unrolled: its taps are a loop.
 
+#include "affine_table.cuh"
+
 constexpr int PLANE_TAPS = Rows::TAPS * Columns::TAPS;
 constexpr int TAPS = Depth::TAPS * PLANE_TAPS;
 
@@ -46,28 +48,20 @@ INLINE int column_step(const View& view) { return CHANNELS_LAST ? view.step.colu
 struct Affine {
   float scale[VECTOR], shift[VECTOR];
 
+  INLINE Affine(const AffineTable& table, int image, int channel) {
+    if constexpr (!Prologue::IS_AFFINE) return;
+    const int first = image * table.image_step + channel;
+#pragma unroll
+    for (int v = 0; v < VECTOR; ++v) {
+      scale[v] = load_float32(table.scale + first, v, true);
+      shift[v] = load_float32(table.shift + first, v, true);
+    }
+  }
+
   // Padding was loaded as zero. It skips the scale and the shift, and the activation keeps a zero.
   INLINE float operator()(float x, int v, bool exists) const {
     if (Prologue::IS_AFFINE && exists) x = x * scale[v] + shift[v];
     return activate<Prologue>(x);
-  }
-};
-
-struct AffineTable {
-  const float *scale, *shift;
-  int image_step;  // 0 if all samples share their entries.
-
-  INLINE Affine at(int image, int channel) const {
-    Affine affine;
-    if constexpr (Prologue::IS_AFFINE) {
-      const int first = image * image_step + channel;
-#pragma unroll
-      for (int v = 0; v < VECTOR; ++v) {
-        affine.scale[v] = load_float32(scale + first, v, true);
-        affine.shift[v] = load_float32(shift + first, v, true);
-      }
-    }
-    return affine;
   }
 };
 

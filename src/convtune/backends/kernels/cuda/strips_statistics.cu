@@ -31,6 +31,7 @@ struct Arguments {
 constexpr int VECTOR = Result::VECTOR, COLUMNS = Result::SLOTS / VECTOR, WALKERS = THREADS / COLUMNS;
 constexpr int PLACES = Result::Images::SIZE * Result::Depth::SIZE * Result::Rows::SIZE * Result::Columns::SIZE;
 using Sums = ShiftedSums<VECTOR>;
+static_assert(VECTOR % 2 == 0 && WALKERS > 0);
 
 // A thread's share of the result's box. If its slots are padding, its channel is beyond the last.
 struct Share {
