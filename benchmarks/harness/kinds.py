@@ -8,7 +8,7 @@ _TOP = 25
 # The first match in "kernel @ operator" decides. Inductor names a kernel after all the operators
 # around it, convolutions included, so its copies count as pointwise.
 _RULES = [
-    (r"^convtune_(pointwise|channelwise|statistics|prologue|finish)", "pointwise"),
+    (r"^convtune_(pointwise|channelwise|max_pool|statistics|prologue|finish)", "pointwise"),
     (r"^convtune_rearrange", "copies"),
     (r"^convtune_", "convolution"),
     (r"^triton_tem", "products"),

@@ -24,6 +24,7 @@ _RULES: list[tuple[str, Kind]] = [
     (r"^triton_tem", "products"),
     (r"(batch|group|layer|instance|rms|weight)_?norm|bn_[fb]w|^convtune(::|_)statistics", "norm"),
     (r"^triton_|^convtune_(pointwise|channelwise|prologue|finish)|compiledfxgraph", "pointwise"),
+    (r"^convtune(::|_)max_pool", "pointwise"),
     (r"^convtune_rearrange", "copies"),
     (r"conv(?!ert)|fprop|dgrad|wgrad", "convolution"),
     (r"attention|flash|fmha|gemm|nvjet|cutlass|linear$|matmul|einsum|mm_?$|lstm|gru", "products"),

@@ -9,19 +9,22 @@ import torch._inductor.config
 import torch._inductor.custom_graph_pass
 import torch._inductor.decomposition
 import torch._inductor.exc
+import torch._inductor.inductor_prims
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 CustomGraphPass = torch._inductor.custom_graph_pass.CustomGraphPass
 hash_of_files = torch._inductor.custom_graph_pass.get_hash_for_files
+POOL_WITH_OFFSETS = torch.ops.prims._low_memory_max_pool_with_offsets.default
+OFFSETS_TO_INDICES = torch.ops.prims._low_memory_max_pool_offsets_to_indices.default
 
-# At an unknown operator, PyTorch 2.11 spells out its operands for a log, and all that they depend on
-# back to Inductor's own kernels. Along a chain of convtune's calls, that takes exponential time.
+# At an unknown operator, PyTorch 2.11 spells out its operands for a log, and all that they depend
+# on back to Inductor's own kernels. Along a chain of convtune's calls, that takes exponential time.
 for _message in (
     torch._inductor.exc.MissingOperatorWithDecomp,
     torch._inductor.exc.MissingOperatorWithoutDecomp,
 ):
-    _message.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[method-assign]
+    _message.operator_str = staticmethod(lambda target, *_: f"  target: {target}")  # type: ignore[method-assign, assignment]
 
 
 def config_for(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -6,7 +6,7 @@ kernel serves once its binary has passed a check on the device. Until then, tens
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ import torch
 from convtune.backends.kernels import channelwise, loading, pointwise
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS
 from convtune.backends.kernels.channelwise import Operand, Size
-from convtune.backends.kernels.launches import Schedule
+from convtune.backends.kernels.launches import Launch, Schedule
 from convtune.core import notices, reentrancy, torch_internals
 from convtune.core.errors import InvalidProblem, LibraryError, summary
 from convtune.core.formula import DTYPES, parse
@@ -71,7 +71,7 @@ class ChannelwiseCall(NamedTuple):
         formula, image = parse(self.formula), tuple(self.shape)
         sums = image[:2] if formula.by_sample else image[1:2]
         return [
-            _dense(sums if each.reduction else image, DTYPES[each.dtype])
+            dense_buffer(sums if each.reduction else image, DTYPES[each.dtype])
             for each in formula.results
         ]
 
@@ -125,7 +125,7 @@ class Entry:
         return dispatch.encoded_entry(self.copies, [step], math.inf, self.program)
 
 
-def _dense(shape: Sequence[int], dtype: torch.dtype) -> Buffer:
+def dense_buffer(shape: Sequence[int], dtype: torch.dtype) -> Buffer:
     return Buffer(tuple(shape), dense_strides(shape, "channels_last"), dtype)
 
 
@@ -133,16 +133,17 @@ def _plan(call: ChannelwiseCall) -> tuple[Schedule, dict[int, Buffer]] | None:
     """Also the inputs that have to be copied first."""
     formula, (samples, channels, *space) = parse(call.formula), call.shape
     outputs = call.buffers()
-    count = channelwise.vector_length(channels, [each.dtype for each in (*call.inputs, *outputs)])
+    dtypes = [x.dtype for x in call.inputs] + [each.dtype for each in outputs]
+    count = channelwise.vector_length(channels, dtypes)
     operands, copies = [], {}
     for index, x in enumerate(call.inputs):
         if (operand := _operand(index, Buffer(x.shape, x.stride(), x.dtype))) and not x.is_neg():
             width = min(count * x.itemsize, MAX_ALIGNMENT) if operand.has_channels else x.itemsize
-            strides = (x.itemsize * each for each in (operand.sample_stride, operand.pixel_stride))
-            if math.gcd(alignment_of(x), *strides) % width == 0:
+            steps = (x.itemsize * each for each in (operand.sample_stride, operand.pixel_stride))
+            if math.gcd(alignment_of(x), *steps) % width == 0:
                 operands.append(operand)
                 continue
-        copies[index] = _dense(x.shape, x.dtype)
+        copies[index] = dense_buffer(x.shape, x.dtype)
         operands += filter(None, [_operand(index, copies[index])])
     for index, (shape, strides, dtype) in enumerate(outputs, len(operands)):
         if len(shape) == 1:
@@ -177,18 +178,25 @@ def _entry(
 
 
 def _is_trusted(call: ChannelwiseCall, schedule: Schedule, folder: Path) -> bool:
-    """Whether the call's binaries have passed. Nothing can be checked during a capture."""
-    device, first = call.inputs[0].device, schedule.launches[0]
-    key = device, first.source()
+    first = schedule.launches[0]
+    # A value at a threshold may fall on either side, but hardly in both draws.
+    faults = (_fault(call, first.constants["COUNT"], seed, folder) for seed in range(2))
+    device, what = call.inputs[0].device, "norms and activations"
+    return has_passed(first, device, what, lambda: next(faults) and next(faults))
+
+
+def has_passed(
+    launch: Launch, device: torch.device, what: str, find_fault: Callable[[], str | None]
+) -> bool:
+    """Checks the launch's binary once. Nothing can be checked during a capture."""
+    key = device, launch.source()
     if key not in _passed and not torch_internals.is_capturing(device):
         try:
-            # A value at a threshold may fall on either side, but hardly in both draws.
-            faults = (_fault(call, first.constants["COUNT"], seed, folder) for seed in range(2))
-            fault = next(faults) and next(faults)
+            fault = find_fault()
         except LibraryError as error:
             fault = summary(error)
         if fault:
-            notices.warn_once("channelwise", f"PyTorch runs some norms and activations: {fault}")
+            notices.warn_once(what, f"PyTorch runs some {what}: {fault}")
         _passed[key] = not fault
     return _passed.get(key, False)
 
@@ -210,5 +218,5 @@ def _fault(call: ChannelwiseCall, count: int, seed: int, folder: Path) -> str | 
     exact, theirs = (formula.evaluate(inputs, wide) for wide in (torch.float64, torch.float32))
     narrowest = min(formula.dtypes | {x.dtype for x in inputs}, key=lambda each: each.itemsize)
     rows = zip(got, exact, theirs, strict=True)
-    is_right = all(is_about_as_near(ours.cpu(), *others, narrowest) for ours, *others in rows)
+    is_right = all(is_about_as_near(ours.cpu(), a, b, narrowest) for ours, a, b in rows)
     return None if is_right else "their kernel differs from float64"

@@ -6,7 +6,8 @@ fused.py; convtune::fused_conv_inference is the same without a derivative.
 
 The others are for the graph pass, and have no derivative. convtune::convolve_prologue first scales,
 shifts and activates `a`. convtune::convolve_statistics and convtune::fused_conv_statistics also
-return what convtune::statistics would for their result. See statistics.py and channelwise.py.
+return what convtune::statistics would for their result. See statistics.py, channelwise.py and
+pooling.py.
 """
 
 import re
@@ -21,10 +22,11 @@ from convtune.core.fusion import EXTENTS, OPERAND_NAMES, Extent, Prologue, Reduc
 from convtune.core.layouts import Layout, alignment_in, channel_sums, dense_strides
 from convtune.core.problem import Direction, Problem
 from convtune.core.settings import Settings
-from convtune.integrations.torch import channelwise, conventions, dispatch, fused
+from convtune.integrations.torch import channelwise, conventions, dispatch, fused, pooling
 from convtune.integrations.torch.channelwise import ChannelwiseCall
 from convtune.integrations.torch.dispatch import CallInfo, DispatchEntry, Task
 from convtune.integrations.torch.fused import FusedCall
+from convtune.integrations.torch.pooling import PoolCall, PoolGradientCall
 from convtune.integrations.torch.statistics import (
     StatisticsCall,
     by_tensor_operations,
@@ -128,6 +130,7 @@ class ConvolveCall(NamedTuple):
 
 
 Call = ConvolveCall | FusedCall | StatisticsCall
+UntunedCall = ChannelwiseCall | PoolCall | PoolGradientCall
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -200,9 +203,10 @@ def _prepare(call: Call, settings: Settings) -> tuple[DispatchEntry | None, bool
     ), is_lasting
 
 
-def _answer_channelwise(call: ChannelwiseCall) -> tuple[Results, channelwise.Entry | None]:
+def _answer_untuned(call: UntunedCall) -> tuple[Results, channelwise.Entry | None]:
     settings = dispatch.settings_in_force()
-    signature = dispatch.signature([*call.inputs, call.formula], settings)
+    described = [*call.inputs, call.formula] if isinstance(call, ChannelwiseCall) else call
+    signature = dispatch.signature(described, type(call), settings)
     with torch_internals.below_autograd(), torch_internals.without_autocast():
         if (entry := channelwise.table.get(signature)) is None:
             call.check()
@@ -218,8 +222,8 @@ def _install(settings: Settings) -> None:
         native.install_operators(_FOR_LAUNCHER, settings)
 
 
-def _empty_results(call: Call | ChannelwiseCall) -> Results:
-    if isinstance(call, ChannelwiseCall):
+def _empty_results(call: Call | UntunedCall) -> Results:
+    if isinstance(call, UntunedCall):
         call.check()
         return call.empty_results()
     if isinstance(call, StatisticsCall):
@@ -241,7 +245,7 @@ def _define(
 
     With no number of `results`, it returns a list.
     """
-    respond: Any = answer if results else _answer_channelwise
+    respond: Any = _answer_untuned if issubclass(kind, UntunedCall) else answer
 
     def handle_miss(*arguments: Any) -> list[Any]:
         tensors, entry = respond(kind(*arguments))
@@ -299,6 +303,9 @@ fused_conv_statistics = _define(
     "fused_conv_statistics", _with_extent(fused.SCHEMA), FusedCall, results=3
 )
 run_formula = _define("channelwise", "(Tensor[] inputs, str formula)", ChannelwiseCall, results=0)
+max_pool = _define("max_pool", pooling.SCHEMA, PoolCall, results=2)
+max_pool_gradient = _define("max_pool_gradient", pooling.GRADIENT_SCHEMA, PoolGradientCall)
+UNTUNED = (run_formula, max_pool, max_pool_gradient)
 
 
 def call_convolve(*arguments: Any) -> torch.Tensor:

@@ -26,6 +26,7 @@ from convtune.integrations.torch.graph.kernels_ahead import start_compiling
 from convtune.integrations.torch.graph.layer import layers_of, operands_of
 from convtune.integrations.torch.graph.lowering import SHORTCUTS, lower_in_place
 from convtune.integrations.torch.graph.nodes import aten, prims
+from convtune.integrations.torch.graph.pools import replace_pools
 from convtune.integrations.torch.graph.prologues import absorb_prologues
 from convtune.integrations.torch.graph.rewrite import rewrite
 from convtune.integrations.torch.graph.scheduler import schedule
@@ -94,6 +95,7 @@ class _Pass(inductor_internals.CustomGraphPass):
             ):
                 read_sizes_early(graph)
                 absorb_prologues(graph)
+                replace_pools(graph)
                 schedule(graph)
             lower_in_place(graph, layouts)
             _trace_again(graph, mode)
@@ -135,7 +137,7 @@ def _trace_again(graph: Graph, mode: Any) -> None:
             nodes.replace(node, node.all_input_nodes[0])
         elif nodes.calls(node, with_strides, in_order):
             changed.add(_spell_out_copy(node))
-        elif nodes.calls(node, *SHORTCUTS, operators.run_formula):
+        elif nodes.calls(node, *SHORTCUTS, *operators.UNTUNED):
             node.target = SHORTCUTS.get(node.target, node.target)  # type: ignore[arg-type]
             trace(node, mode)
             inductor_internals.require_strides(node)
