@@ -45,6 +45,9 @@ def without_code_generation(graphs, trains=False):
     def compiler(module, _):
         if not trains:
             rewrite(module)
+        inductor.with_pass({}, always=True)["post_grad_custom_post_pass"](module.graph)
+        module.graph.lint()
+        module.recompile()
         return make_boxed_func(module.forward)
 
     def partition(joint, *args, **kwargs):

@@ -96,6 +96,7 @@ def test_narrow_vectors_and_other_ranks(channels, dtype, device, launched):
     for space in [(301,), (3, 4, 5)]:
         x = image(2, channels, *space, device=device, dtype=dtype)
         assert_gated(x, torch.randn(2, channels, *[1] * len(space), device=device), x.float())
+    assert_gated(x, x[:1] > 0, x < 1)
 
 
 OTHERS = {
@@ -107,6 +108,9 @@ OTHERS = {
     "one number for each pixel": lambda x: x[:, :1],
     "one number for each sample": lambda x: x[:, :1, :1, :1],
     "expanded": lambda x: x[:, :, :1].expand_as(x),
+    "a mask": lambda x: x > 0,
+    "a mask for each pixel": lambda x: x[:, :1] > 0,
+    "a mask for each channel": lambda x: x[:1, :, :1, :1] > 0,
     "negated": lambda x: torch.complex(x.float(), x.float()).conj().imag,
 }
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from graph_support import distance, operations
 from torch import nn
 from torch._inductor import ir
+from torch.utils.checkpoint import checkpoint
 from training_support import (
     ACTIVATIONS,
     NORMS,
@@ -146,6 +147,41 @@ def test_a_skip_connection_is_not_copied(dynamic, device, compile_for, graphs, m
 
     for found in map(operations, graphs):
         assert found["cat"] == 1 and found["slice"] == 2  # Those of the filter.
+
+
+def test_small_operations_share_their_launches(compile_for, monkeypatch):
+    batch, left = inductor.batch_small_operations, []
+
+    def noting(graph):
+        batch(graph)
+        left.append(operations(graph.python_code("self").src))
+
+    monkeypatch.setattr(inductor, "batch_small_operations", noting)
+    model = nn.Sequential(stage(), stage(), bottleneck())
+
+    assert_as_near_as_pytorch(model, compile_for(model), batches(2, 1, size=8))
+
+    forward, backward = left
+    assert (forward["_foreach_mul"], forward["_foreach_copy"], backward["_foreach_mul"]) == (
+        2,
+        1,
+        1,
+    )
+
+
+@pytest.mark.parametrize("ends_in_a_pool", [False, True])
+def test_a_checkpoint_saves_one_of_a_kernels_results(ends_in_a_pool, compile_for):
+    def first(x, a):
+        y = a(x)
+        return (F.max_pool2d(y, 3, 1, 1), x) if ends_in_a_pool else (y, y.mean((2, 3), True) ** 2)
+
+    def function(x, a, b):
+        y, other = checkpoint(first, x, a, use_reentrant=False)
+        return checkpoint(b, y, use_reentrant=False) + other
+
+    model = Apply(function, stage("group", nn.SiLU), stage("group"))
+
+    assert_trains_exactly(model, compile_for(model), batches(2, 1))
 
 
 UNUSUAL = {

@@ -84,13 +84,13 @@ class Formula:
             elif name in self.ROUNDINGS:
                 value = values[given[0]].to(DTYPES[name])
             elif name == "where":
-                value = torch.where(values[given[0]] != 0, *(values[i] for i in given[1:]))
+                value = torch.where(values[given[0]] != 0, values[given[1]], values[given[2]])
             else:
-                value = getattr(torch, name)(*(values[i] for i in given))
+                value = getattr(torch, name)(*[values[i] for i in given])
             values.append(value.to(wide))
         axes = [*[0] * (not self.by_sample), *range(2, len(shape))]
         whole = [(values[each.step].expand(shape), each.reduction) for each in self.results]
-        return [getattr(value, how)(axes) if how else value for value, how in whole]
+        return [getattr(image, how)(axes) if how else image for image, how in whole]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -33,6 +33,8 @@ NEAREST_EXACT = (
     torch.ops.aten._upsample_nearest_exact3d.vec,
 )
 UNSAFE_INDEX = torch.ops.aten._unsafe_index.Tensor
+FOREACH_COPY = torch.ops.aten._foreach_copy.default
+FOREACH_MUL = torch.ops.aten._foreach_mul.Scalar
 UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 # The attributes that every module has: all, those with its members, and those of no forward pass.

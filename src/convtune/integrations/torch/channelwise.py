@@ -58,10 +58,11 @@ class ChannelwiseCall(NamedTuple):
         for each in inputs:
             parts = ((each.shape[at], shape[at]) for at in map(slice, (0, 1, 2), (1, 2, None)))
             fits = all(list(own) == whole or all(n == 1 for n in own) for own, whole in parts)
-            if not fits or each.dtype not in DTYPES.values():
+            if not fits or each.dtype not in (torch.bool, *DTYPES.values()):
                 raise InvalidProblem(
-                    f"an input needs one of {', '.join(DTYPES)}, and the shape {shape} or 1 for "
-                    f"its batch, its channels or all its space, got {each.dtype} {list(each.shape)}"
+                    f"an input needs one of bool, {', '.join(DTYPES)}, and the shape {shape} or 1 "
+                    f"for its batch, its channels or all its space, "
+                    f"got {each.dtype} {list(each.shape)}"
                 )
 
     def empty_results(self) -> list[torch.Tensor]:
@@ -83,13 +84,13 @@ class ChannelwiseCall(NamedTuple):
         """None leaves the call to tensor operations."""
         first, (samples, channels, *space) = self.inputs[0], self.shape
         dtypes = {each.dtype for each in self.inputs} | parse(self.formula).dtypes
-        if settings.mode == "off" or len(dtypes - {torch.float32}) > 1:
+        if settings.mode == "off" or len(dtypes - {torch.float32, torch.bool}) > 1:
             return None
         pixels = math.prod(space)
         if not 0 < samples * pixels <= MOST_ELEMENTS or not 0 < channels <= MOST_ELEMENTS:
             return None
         with reentrancy.apart():
-            if not pointwise.can_run(first.device, first.dtype):
+            if not pointwise.can_run(first.device, channelwise.narrowest(dtypes)):
                 return None
             folder = settings.cache_dir / "kernels"
             if (planned := _plan(self)) is None or not _is_trusted(self, planned[0], folder):
@@ -208,15 +209,16 @@ def _fault(call: ChannelwiseCall, count: int, seed: int, folder: Path) -> str | 
     inputs = []
     for x in call.inputs:
         is_long = (x.shape[0] > 1, x.shape[1] > 1, math.prod(x.shape[2:]) > 1)
-        shape = list(map(pow, (samples, vectors * count, pixels), is_long))
+        sizes = zip((samples, vectors * count, pixels), is_long, strict=True)
+        shape = [size if is_kept else 1 for size, is_kept in sizes]
         noise = torch.randn(shape, **drawn) if is_long[2] else torch.rand(shape, **drawn) + 0.5  # type: ignore[call-overload]
-        inputs.append(noise.to(x.dtype))
+        inputs.append(noise > noise.mean() if x.dtype == torch.bool else noise.to(x.dtype))
     small = call._replace(inputs=[each.to(call.inputs[0].device) for each in inputs])
     planned = _plan(small)
     assert planned is not None
     formula, got = parse(call.formula), _entry(small, *planned, folder).run(small.inputs)
     exact, theirs = (formula.evaluate(inputs, wide) for wide in (torch.float64, torch.float32))
-    narrowest = min(formula.dtypes | {x.dtype for x in inputs}, key=lambda each: each.itemsize)
+    narrowest = channelwise.narrowest(formula.dtypes | {x.dtype for x in inputs})
     rows = zip(got, exact, theirs, strict=True)
     is_right = all(is_about_as_near(ours.cpu(), a, b, narrowest) for ours, a, b in rows)
     return None if is_right else "their kernel differs from float64"

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from convtune.integrations.torch.graph import nodes
 
@@ -57,3 +58,9 @@ def must_be_saved(node: Node) -> bool:
     return "ac_graph_id" in node.meta and (
         is_hooked or any("ac_graph_id" in x.meta for x in readers)
     )
+
+
+def save_results(call: Node) -> None:
+    """PyTorch ignores the mark on one of several results, and fails if another is recomputed."""
+    for node in (call, *call.users):
+        node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

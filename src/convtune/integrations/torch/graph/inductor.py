@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from convtune.core.layouts import (
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.dispatch import settings_in_force
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.batching import batch_small_operations
 from convtune.integrations.torch.graph.boundaries import boundary, is_training
 from convtune.integrations.torch.graph.builder import Builder, like, trace
 from convtune.integrations.torch.graph.kernels_ahead import start_compiling
@@ -61,50 +62,51 @@ def with_pass(config: Mapping[str, Any], always: bool) -> dict[str, Any]:
     Unless `always`, a training graph whose convolutions reach enable() anyway is left as it is.
     """
     setting = functools.partial(inductor_internals.setting, config)
-    name = "joint_custom_pre_pass"  # Earlier than freezing, which then folds the new filters.
     settings = settings_in_force()
-    own = _Pass(
-        setting(name),
-        trains=always or any(map(setting, _BYPASSING)),
-        schedules=settings.mode != "off"
-        and settings.effort != "quick"
-        and not setting("emulate_precision_casts"),
-    )
-    return {**config, name: own}
+    trains = always or any(map(setting, _BYPASSING))
+    schedules = settings.mode != "off" and settings.effort != "quick"
+    schedules &= not setting("emulate_precision_casts")
+    steps: dict[str, Callable[[Graph], None]] = {
+        # Earlier than freezing, which then folds the new filters.
+        "joint_custom_pre_pass": functools.partial(_fuse, trains=trains, schedules=schedules),
+        "post_grad_custom_post_pass": batch_small_operations,
+    }
+    passes = {name: _Pass(setting(name), step, trains, schedules) for name, step in steps.items()}
+    return {**config, **passes}
 
 
 class _Pass(inductor_internals.CustomGraphPass):
-    def __init__(self, earlier: Any, trains: bool, schedules: bool) -> None:
+    def __init__(self, earlier: Any, step: Callable[[Graph], None], *options: bool) -> None:
         self._earlier = (
             list(earlier) if isinstance(earlier, list | tuple) else [earlier] * bool(earlier)
         )
-        self._trains, self._schedules = trains, schedules
+        self._step, self._options = step, options
 
     def __call__(self, graph: Graph) -> None:
-        for each in self._earlier:
+        for each in (*self._earlier, self._step):
             each(graph)
-        convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
-        if convolutions and (self._trains or not is_training(graph)):
-            mode = torch_internals.fake_mode_of(like(convolutions[0]))
-            rewrite(graph, for_inductor=True)
-            layouts = _layouts(graph)
-            if (
-                self._schedules
-                and is_training(graph)
-                and set(layouts.values()) == {"channels_last"}
-            ):
-                read_sizes_early(graph)
-                absorb_prologues(graph)
-                replace_pools(graph)
-                schedule(graph)
-            lower_in_place(graph, layouts)
-            _trace_again(graph, mode)
-            start_compiling(graph)
 
     def uuid(self) -> Any:
         """Inductor's cache skips passes. None turns it off, as the user's pass would have."""
         theirs = [getattr(each, "uuid", lambda: None)() for each in self._earlier]
-        return None if None in theirs else (_sources(), self._trains, self._schedules, *theirs)
+        return None if None in theirs else (_sources(), *self._options, *theirs)
+
+
+def _fuse(graph: Graph, trains: bool, schedules: bool) -> None:
+    convolutions = graph.find_nodes(op="call_function", target=aten.convolution.default)
+    if not convolutions or (is_training(graph) and not trains):
+        return
+    mode = torch_internals.fake_mode_of(like(convolutions[0]))
+    rewrite(graph, for_inductor=True)
+    layouts = _layouts(graph)
+    if schedules and is_training(graph) and set(layouts.values()) == {"channels_last"}:
+        read_sizes_early(graph)
+        absorb_prologues(graph)
+        replace_pools(graph)
+        schedule(graph)
+    lower_in_place(graph, layouts)
+    _trace_again(graph, mode)
+    start_compiling(graph)
 
 
 @functools.cache

@@ -12,15 +12,15 @@ from typing import NamedTuple
 import torch
 from torch.fx import Graph, Node
 
+from convtune.backends.kernels import pointwise
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS
 from convtune.backends.kernels.pooling import Window
 from convtune.core.inductor_internals import OFFSETS_TO_INDICES, POOL_WITH_OFFSETS
 from convtune.core.layouts import memory_order
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
-from convtune.integrations.torch.graph.boundaries import boundary
+from convtune.integrations.torch.graph.boundaries import boundary, must_be_saved, save_results
 from convtune.integrations.torch.graph.builder import Builder, like
-from convtune.integrations.torch.graph.expressions import is_loadable
 from convtune.integrations.torch.graph.layer import image_shapes
 from convtune.integrations.torch.graph.nodes import aten
 from convtune.integrations.torch.graph.simplify import arranged
@@ -73,7 +73,9 @@ def _pools_an_image(pool: Node, shapes: set[str]) -> bool:
     near = [x, *_results(pool, 0)]
     if nodes.calls(x, aten.unsqueeze.default):  # A 1-D pool.
         near.append(x.all_input_nodes[0])
-    if shapes.isdisjoint(map(nodes.shape_key, near)) or not is_loadable(x):
+    if shapes.isdisjoint(map(nodes.shape_key, near)) or not pointwise.can_run(
+        like(x).device, like(x).dtype
+    ):
         return False
     is_wide = nodes.example(like(x).shape[1]) >= _FEWEST_CHANNELS
     return is_wide and nodes.example(like(x).numel()) <= MOST_ELEMENTS
@@ -145,6 +147,8 @@ def _replace(pool: Node, window: Window, gradients: list[_Gradient]) -> None:
     space = build.shape(x)[2:]
     call = build.add(operators.max_pool, _channels_last(pool, x), *window, given["ceil_mode"])
     out, places = (build.add(operator.getitem, call, index) for index in range(2))
+    if any(map(must_be_saved, _results(pool, 0))):
+        save_results(call)
     for pooled, whole in gradients:
         operands = _channels_last(whole, pooled), places, *window, space
         whole.replace_all_uses_with(Builder(whole).add(operators.max_pool_gradient, *operands))

@@ -114,7 +114,7 @@ def _as_affine(
     if not name:
         return scale, shift
     is_first = operands[0] == images[0]
-    other = operands[is_first]
+    other = operands[1] if is_first else operands[0]
     if isinstance(other, Use):
         if nodes.traced(other.node) is None:
             return None

@@ -14,13 +14,12 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.utils.checkpoint import CheckpointPolicy
 
 from convtune.core.formula import Formula, Result
 from convtune.core.layouts import memory_order
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import expressions, nodes
-from convtune.integrations.torch.graph.boundaries import backward_nodes, must_be_saved
+from convtune.integrations.torch.graph.boundaries import backward_nodes, must_be_saved, save_results
 from convtune.integrations.torch.graph.builder import Builder, like
 from convtune.integrations.torch.graph.candidates import (
     REDUCTIONS,
@@ -234,10 +233,10 @@ class _Scheduler:
         build, image = Builder(first), like(self._image_of(first))
         inputs = [self._operand(first, each, image) for each in expression.inputs]
         call = build.add(operators.run_formula, inputs, str(formula))
-        if any(map(must_be_saved, written)):  # PyTorch ignores that mark on one of several results.
-            call.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        for index, node in enumerate(written):
-            made = build.add(operator.getitem, call, index)
+        outputs = [build.add(operator.getitem, call, index) for index in range(len(written))]
+        if any(map(must_be_saved, written)):
+            save_results(call)
+        for node, made in zip(written, outputs, strict=True):
             if node in kernel.repeated:
                 for reader in [x for x in node.users if x in self._backward and "layer" in x.meta]:
                     reader.replace_input_with(node, made)

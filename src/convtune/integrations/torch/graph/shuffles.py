@@ -55,6 +55,6 @@ def _can_reorder(node: Node) -> bool:
     layer = node.meta.get("layer")
     if layer is None or (layer.direction, layer.groups, len(node.users)) != ("forward", 1, 1):
         return False
-    _, weight, bias, side, scales, _ = operands_of(node)
+    _, weight, bias, side, scales, *_ = operands_of(node)
     is_plain = side is None and scales is None
     return is_plain and all(x is None or nodes.is_constant(x) for x in (weight, bias))
