@@ -1,35 +1,30 @@
 """Folds nearest-neighbour upsampling into the filter of the layer behind it.
 
 Taps that read copies of one pixel are added up beforehand. The result is a transposed convolution
-of the small image, which for a 3x3 filter and a factor of 2 needs 4/9 of the products.
+of the small image, which for a 3x3 filter and a factor of 2 needs 4/9 of the products. In training
+the gradients become those of that layer, so the large image never exists.
 """
 
 import math
-import operator
 from dataclasses import replace
-from typing import Any
 
-import sympy  # type: ignore[import-untyped]
 import torch
 from torch.fx import Graph, Node
 
-from convtune.core import torch_internals
-from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph import nearest, nodes
 from convtune.integrations.torch.graph.builder import Builder, Value, like, value_of
-from convtune.integrations.torch.graph.layer import Layer, Operands, layers_of, operands_of
+from convtune.integrations.torch.graph.layer import (
+    Layer,
+    Operands,
+    add_layer,
+    layers_of,
+    operands_of,
+)
 from convtune.integrations.torch.graph.nodes import aten, prims
+from convtune.integrations.torch.graph.readers import before_boundaries, in_place_of, readers_of
+from convtune.integrations.torch.graph.simplify import changing_nodes
 
 _FEWEST_PIXELS = 256  # With fewer, reading the larger filter takes longer than the products saved.
-_NEAREST = (
-    *(aten.upsample_nearest1d.vec, aten.upsample_nearest2d.vec, aten.upsample_nearest3d.vec),
-    *torch_internals.NEAREST_EXACT,
-)
-_ARITHMETIC = {
-    aten.add.Tensor: sympy.Add,
-    **dict.fromkeys((aten.mul.Tensor, operator.mul), sympy.Mul),
-    **dict.fromkeys((aten.div.Tensor, aten.true_divide.Tensor, operator.truediv), operator.truediv),
-}
-_PLACE = sympy.Dummy()
 
 # Whether an image has enough pixels, by its layer's place in the graph and its filter's shape.
 SizeChoices = dict[tuple[int, ...], bool]
@@ -37,21 +32,33 @@ SizeChoices = dict[tuple[int, ...], bool]
 
 def fold_upsampling(graph: Graph, choices: SizeChoices) -> None:
     """Follows the `choices` that an earlier graph of the same model has made, and adds its own."""
+    changing = changing_nodes(graph)
     for index, (node, layer) in enumerate(layers_of(graph).items()):
-        operands = operands_of(node)
-        if layer.direction != "forward" or (found := _before_upsampling(operands.a)) is None:
+        if layer.direction != "forward" or (found := _upsampling_before(node)) is None:
             continue
-        batch, _, *sizes = map(nodes.example, like(found[0]).shape)
+        upsampling, small, factors = found
+        operands = operands_of(node)
+        batch, _, *sizes = map(nodes.example, like(small).shape)
         place = (index, *map(nodes.example, like(operands.b).shape))
         is_large = choices.setdefault(place, batch * math.prod(sizes) >= _FEWEST_PIXELS)
-        if is_large and _can_fold(layer, operands, *found):
-            _fold(node, layer, operands, *found)
+        for_filter = [each for each in readers_of(operands.a) if each is not node]
+        if for_filter and small in changing:  # The backward pass would read it too late.
+            continue
+        if is_large and _can_fold(layer, operands, small, factors) and _fold(node, small, factors):
+            for each in for_filter:
+                _fold_filter_gradient(each, node)
+            for each in nearest.gradients_of(upsampling):
+                _fold_input_gradient(each, node, layer, operands.b)
+    nearest.sum_over_cells(graph)
     nodes.prune(graph)
 
 
 def _can_fold(layer: Layer, operands: Operands, small: Node, factors: list[int]) -> bool:
     taps = like(operands.b).shape[2:]
     if {*layer.stride, *layer.dilation} != {1}:
+        return False
+    # Other factors have no exact inverse, so their indices depend on rounding.
+    if any(factor.bit_count() != 1 for factor in factors):
         return False
     if layer.groups > 1:  # Those wait for memory, not for their products.
         return False
@@ -62,18 +69,21 @@ def _can_fold(layer: Layer, operands: Operands, small: Node, factors: list[int])
     return all((count - 1) % factor == 0 and max(pad) < count for count, factor, *pad in axes)
 
 
-def _fold(node: Node, layer: Layer, operands: Operands, small: Node, factors: list[int]) -> None:
+def _fold(node: Node, small: Node, factors: list[int]) -> bool:
+    layer, operands = node.meta["layer"], operands_of(node)
     build, dtype = Builder(node), like(node).dtype
-    weight = build.cast(value_of(operands.b), torch.promote_types(dtype, torch.float32))
+    wide, weight = torch.promote_types(dtype, torch.float32), value_of(operands.b)
+    if (unrounded := nodes.cast_source(weight)) and like(unrounded).dtype == wide:
+        weight = unrounded  # Autocast has narrowed it, and the sums are rounded anyway.
+    weight = build.cast(weight, wide)
     filters, _, *taps = like(weight).shape
     for axis, factor in enumerate(factors, 2):
         weight = _sums_of_neighbours(build, weight, axis, factor)
-    weight = build(prims.rev.default, weight, list(range(2, 2 + len(taps))))
-    weight = build(aten.permute.default, weight, [1, 0, *range(2, 2 + len(taps))])
+    weight = _transposed(build, weight)
     rounded = build.node(build.cast(weight, dtype))
     if nodes.is_constant(rounded):
         if not nodes.constant(rounded).isfinite().all():
-            return
+            return False
         rounded.meta["unrounded"] = weight
     batch, _, *sizes = build.shape(small)
     axes = zip(sizes, factors, taps, layer.low, layer.high, strict=True)
@@ -87,6 +97,47 @@ def _fold(node: Node, layer: Layer, operands: Operands, small: Node, factors: li
     )
     source = build.node(build.cast(small, dtype))
     node.args = tuple(Operands(source, rounded, operands.bias, shape=[batch, filters, *space]))
+    return True
+
+
+def _fold_filter_gradient(node: Node, folded: Node) -> None:
+    """A tap's gradient is the sum of those of the folded taps that it went into."""
+    build, layer = Builder(node), replace(folded.meta["layer"], direction="backward_filter")
+    (large, gradient, *_), (small, weight, *_) = operands_of(node), operands_of(folded)
+    operands = Operands(gradient, in_place_of(large, small), shape=build.shape(weight))
+    made = add_layer(node, layer, operands, like(node).new_empty(like(weight).shape))
+    dtype = like(node).dtype
+    total = _transposed(build, build.cast(made, torch.promote_types(dtype, torch.float32)))
+    for axis, factor in enumerate(layer.stride, 2):
+        whole, total, count = total, 0, int(like(node).shape[axis])
+        for shift in range(factor):
+            total = build.plus(total, build(aten.slice.Tensor, whole, axis, shift, shift + count))
+    for user in list(node.users):
+        if nodes.cast_source(user) and like(user).dtype == like(total).dtype:
+            user.replace_all_uses_with(total)  # Autocast widens it, so it is not rounded twice.
+    nodes.replace(node, build.cast(total, dtype))
+
+
+def _fold_input_gradient(scatter: Node, folded: Node, layer: Layer, weight: Node) -> None:
+    """`scatter` is the upsampling's gradient. `layer` and `weight` are as before the folding."""
+    node, dtype = nodes.arguments_of(scatter)["values"], like(folded).dtype
+    while len(node.users) == 1 and (source := _same_values(node, dtype)) is not None:
+        node = source
+    if len(node.users) != 1 or node.meta.get("layer") != replace(layer, direction="backward_input"):
+        return
+    gradient, own, bias, *_ = operands_of(node)
+    if bias is not None or before_boundaries(own) is not before_boundaries(weight):
+        return
+    strided = replace(folded.meta["layer"], direction="forward")
+    operands = Operands(gradient, in_place_of(own, operands_of(folded).b))
+    made = add_layer(node, strided, operands, like(node).new_empty(like(scatter).shape))
+    nodes.replace(scatter, Builder(scatter).cast(made, like(scatter).dtype))
+
+
+def _transposed(build: Builder, weight: Value) -> Value:
+    """A transposed layer's filter from a forward layer's, or the other way round."""
+    space = list(range(2, like(weight).dim()))
+    return build(aten.permute.default, build(prims.rev.default, weight, space), [1, 0, *space])
 
 
 def _sums_of_neighbours(build: Builder, weight: Value, axis: int, count: int) -> Value:
@@ -97,29 +148,28 @@ def _sums_of_neighbours(build: Builder, weight: Value, axis: int, count: int) ->
     return total
 
 
-def _before_upsampling(large: Node) -> tuple[Node, list[int]] | None:
-    """The small image, and the factor on each spatial axis. Nothing else may use the large one."""
-    node, dtype = large, like(large).dtype
-    while len(node.users) == 1 and (source := _same_values(node, dtype)) is not None:
+def _upsampling_before(layer: Node) -> tuple[Node, Node, list[int]] | None:
+    """It, the small image and the factors, if only the layer and its gradient read the result."""
+    node = operands_of(layer).a
+    dtype = like(node).dtype
+    if not all(each is layer or _is_filter_gradient(each, layer) for each in readers_of(node)):
+        return None
+    while (source := _same_values(node, dtype)) is not None and len(readers_of(source)) == 1:
         node = source
-    if len(node.users) != 1 or not nodes.calls(node, *_NEAREST, torch_internals.UNSAFE_INDEX):
+    if (factors := nearest.factors_of(node)) is None:
         return None
     small = node.all_input_nodes[0]
-    before, after = nodes.traced(small), nodes.traced(node)
-    if before is None or before.dim() != after.dim() or not before.is_floating_point():
-        return None
-    pairs = list(zip(before.shape[2:], after.shape[2:], strict=True))
-    factors = [nodes.example(many) // nodes.example(few) for few, many in pairs]
-    # Other factors have no exact inverse, so their indices depend on rounding.
-    if max(factors) < 2 or any(factor.bit_count() != 1 for factor in factors):
-        return None
-    if not all(nodes.same(few * by, many) for (few, many), by in zip(pairs, factors, strict=True)):
-        return None
-    if not _repeats(node, factors):
-        return None
     while (source := _same_values(small, dtype)) is not None:
         small = source
-    return small, factors
+    return node, small, factors
+
+
+def _is_filter_gradient(node: Node, layer: Node) -> bool:
+    if node.meta.get("layer") != replace(layer.meta["layer"], direction="backward_filter"):
+        return False
+    large, weight, *_ = operands_of(layer)
+    is_same_filter = nodes.same(like(node).shape, like(weight).shape)
+    return is_same_filter and before_boundaries(operands_of(node).b) is not large
 
 
 def _same_values(node: Node, dtype: torch.dtype) -> Node | None:
@@ -132,42 +182,3 @@ def _same_values(node: Node, dtype: torch.dtype) -> Node | None:
         if source and torch.promote_types(dtype, like(node).dtype) == like(node).dtype
         else None
     )
-
-
-def _repeats(node: Node, factors: list[int]) -> bool:
-    """Whether place i of each axis reads place i // factor."""
-    if node.target is not torch_internals.UNSAFE_INDEX:
-        scales = nodes.arguments_of(node)["scale_factors"]
-        return scales is None or list(scales) == factors
-    indices: Any = node.args[1]
-    if list(indices[:2]) != [None, None] or len(indices) != 2 + len(factors):
-        return False
-    for axis, (index, factor) in enumerate(zip(indices[2:], factors, strict=True)):
-        for _ in factors[axis + 1 :]:
-            if not nodes.calls(index, aten.unsqueeze.default) or index.args[1] != -1:
-                return False
-            index = index.args[0]
-        if not nodes.calls(index, *nodes.CASTS) or like(index).shape[1:]:
-            return False
-        offset = _formula(index.args[0]) * factor - _PLACE
-        if not (offset.is_Rational and 0 <= offset < 1):
-            return False
-    return True
-
-
-def _formula(value: Any) -> Any:
-    """An index as a function of its place, in exact arithmetic. NaN for anything else."""
-    if not isinstance(value, Node):
-        return sympy.Rational(value)
-    fake = value.meta.get("val")
-    if isinstance(fake, torch.SymInt):
-        return fake.node.expr
-    if nodes.calls(value, prims.iota.default):
-        return value.kwargs["start"] + value.kwargs["step"] * _PLACE
-    if nodes.calls(value, *_ARITHMETIC) and len(value.args) == 2 and not value.kwargs:
-        return sympy.expand(_ARITHMETIC[value.target](*map(_formula, value.args)))
-    is_exact = isinstance(fake, torch.Tensor) and fake.dtype in (torch.float32, torch.float64)
-    is_exact |= isinstance(fake, torch.SymFloat)
-    if nodes.calls(value, aten.scalar_tensor.default, torch.sym_float, *nodes.CASTS) and is_exact:
-        return _formula(value.args[0])
-    return sympy.nan
