@@ -104,9 +104,9 @@ def test_under_autocast(device, compile_for, graphs, lowered, monkeypatch):
 
 @pytest.mark.parametrize("is_folded", [True, False])
 def test_symbolic_sizes(is_folded, device, compile_for, graphs, lowered):
-    layer = conv(1, padding=2)
-    model = nn.Sequential(up(2 if is_folded else 3), pad(1, 0), layer, trim(1, -2), nn.Tanh())
-    inputs = [torch.randn(shape, device=device) for shape in ((3, WIDTH, 90), (5, WIDTH, 133))]
+    first = nn.AvgPool1d(3, 2, 1), up(2 if is_folded else 3), pad(1, 0)
+    model = nn.Sequential(*first, conv(1, padding=2), trim(1, -2), nn.Tanh())
+    inputs = [torch.randn(shape, device=device) for shape in ((3, WIDTH, 180), (5, WIDTH, 133))]
 
     assert_trains_exactly(model, compile_for(model, device, dynamic=True), inputs)
 

@@ -97,7 +97,7 @@ def _repeats(node: Node, factors: list[int]) -> bool:
 
 def _divides(formula: Any, factor: int, length: int) -> bool:
     """Whether the formula, computed in float32 and rounded down, is place // factor."""
-    slope = formula.coeff(_PLACE)
+    slope = sympy.diff(formula, _PLACE)
     if not slope.is_Rational or float(slope) != 1 / factor:
         return False
     offset = sympy.expand(formula / slope) - _PLACE
@@ -118,9 +118,11 @@ def _formula(value: Any) -> Any:
     if nodes.calls(value, prims.iota.default):
         return value.kwargs["start"] + value.kwargs["step"] * _PLACE
     if nodes.calls(value, *_ARITHMETIC) and len(value.args) == 2 and not value.kwargs:
-        return sympy.expand(_ARITHMETIC[value.target](*map(_formula, value.args)))
+        return sympy.cancel(_ARITHMETIC[value.target](*map(_formula, value.args)))
     is_exact = isinstance(fake, torch.Tensor) and fake.dtype in (torch.float32, torch.float64)
     is_exact |= isinstance(fake, torch.SymFloat)
     if nodes.calls(value, aten.scalar_tensor.default, torch.sym_float, *nodes.CASTS) and is_exact:
         return _formula(value.args[0])
+    if isinstance(fake, torch.Tensor) and not fake.dim():
+        return sympy.Symbol(value.name)  # A size such as n // 2, which a whole factor cancels.
     return sympy.nan
