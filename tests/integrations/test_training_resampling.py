@@ -104,13 +104,13 @@ def test_under_autocast(device, compile_for, graphs, lowered, monkeypatch):
 
 @pytest.mark.parametrize("is_folded", [True, False])
 def test_symbolic_sizes(is_folded, device, compile_for, graphs, lowered):
-    first = nn.AvgPool1d(3, 2, 1), up(2 if is_folded else 3), pad(1, 0)
+    first = conv(1, stride=2), up(2 if is_folded else 3), pad(1, 0)
     model = nn.Sequential(*first, conv(1, padding=2), trim(1, -2), nn.Tanh())
     inputs = [torch.randn(shape, device=device) for shape in ((3, WIDTH, 180), (5, WIDTH, 133))]
 
     assert_trains_exactly(model, compile_for(model, device, dynamic=True), inputs)
 
-    assert len(lowered) == 3 and not left_over(graphs, "index_put", "slice_scatter")
+    assert len(lowered) == 6 and not left_over(graphs, "index_put", "slice_scatter")
     if is_folded:
         assert_folded(graphs, lowered)
     else:
