@@ -149,6 +149,24 @@ def test_a_skip_connection_is_not_copied(dynamic, device, compile_for, graphs, m
         assert found["cat"] == 1 and found["slice"] == 2  # Those of the filter.
 
 
+def test_a_joined_buffer_is_read_before_it_changes(compile_for, monkeypatch):
+    class Remembering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("last", batches(2, 1)[0])
+            self.layer = conv(2, 1, 2 * WIDTH)
+
+        def forward(self, x):
+            y = self.layer(torch.cat([x, self.last], 1))
+            self.last.copy_(y.detach())
+            return y
+
+    monkeypatch.setattr(concatenation, "LEAST_TRAINED_BYTES", 0)
+    model = nn.Sequential(conv(2), Remembering())
+
+    assert_trains_exactly(model, compile_for(model), batches(2, 2))
+
+
 def test_small_operations_share_their_launches(compile_for, monkeypatch):
     batch, left = inductor.batch_small_operations, []
 

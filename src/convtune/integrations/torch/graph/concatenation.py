@@ -23,12 +23,14 @@ from convtune.integrations.torch.graph.layer import (
     operands_of,
 )
 from convtune.integrations.torch.graph.nodes import aten
+from convtune.integrations.torch.graph.simplify import changing_nodes
 
 _MULTIPLE = 16  # Channels of a part. Other counts would slow both layers down.
 LEAST_TRAINED_BYTES = 64 << 20  # A smaller copy takes less time than three more launches lose.
 
 
 def split_at_concatenations(graph: Graph) -> None:
+    changing = changing_nodes(graph)  # The backward pass would read what was written later.
     for node, layer in layers_of(graph).items():
         operands = operands_of(node)
         if (parts := _parts(operands.a)) is None or not _can_split(node, layer, operands):
@@ -36,7 +38,7 @@ def split_at_concatenations(graph: Graph) -> None:
         if nodes.is_constant(operands.b):
             if _gains_with_constant(operands, parts):
                 _split_forward(node, parts)
-        elif gradients := _gradients(node):
+        elif changing.isdisjoint(parts) and (gradients := _gradients(node)):
             for_filter, for_input = gradients
             _split_filter_gradient(for_filter, parts)
             weights = _split_forward(node, parts)
