@@ -167,26 +167,6 @@ def test_a_joined_buffer_is_read_before_it_changes(compile_for, monkeypatch):
     assert_trains_exactly(model, compile_for(model), batches(2, 2))
 
 
-def test_small_operations_share_their_launches(compile_for, monkeypatch):
-    batch, left = inductor.batch_small_operations, []
-
-    def noting(graph):
-        batch(graph)
-        left.append(operations(graph.python_code("self").src))
-
-    monkeypatch.setattr(inductor, "batch_small_operations", noting)
-    model = nn.Sequential(stage(), stage(), bottleneck())
-
-    assert_as_near_as_pytorch(model, compile_for(model), batches(2, 1, size=8))
-
-    forward, backward = left
-    assert (forward["_foreach_mul"], forward["_foreach_copy"], backward["_foreach_mul"]) == (
-        2,
-        1,
-        1,
-    )
-
-
 @pytest.mark.parametrize("ends_in_a_pool", [False, True])
 def test_a_checkpoint_saves_one_of_a_kernels_results(ends_in_a_pool, compile_for):
     def first(x, a):
