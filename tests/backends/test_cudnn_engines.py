@@ -1,5 +1,6 @@
 """Which of cuDNN's and cuBLAS's candidates may run, and what their plans are marked with."""
 
+import itertools
 import json
 from types import SimpleNamespace
 
@@ -7,14 +8,17 @@ import pytest
 import stand_in_gpu
 
 from convtune import Epilogue, Problem
+from convtune.backends import registry
 from convtune.backends.base import Declined, Limits
 from convtune.backends.cudnn import classic, engines, errata
 from convtune.backends.cudnn.engines import Engines, FallbackEngines
 from convtune.backends.cudnn.graph import Choice, Engine, Note
 from convtune.backends.matmul import Matmul
 from convtune.core.decision import PlanSpec
+from convtune.core.layouts import LAYOUTS
 from convtune.core.problem import DIRECTIONS
 from convtune.runtime import executable
+from convtune.tuning.search import run_trials
 
 DENSE = Problem((2, 16, 8, 8), (16, 16, 3, 3), padding=1, dtype="float16", device="cuda:0")
 VOLUME = Problem((2, 16, 8, 8, 8), (16, 16, 3, 3, 3), dtype="float16", device="cuda:0")
@@ -109,6 +113,29 @@ def test_what_pytorch_refuses(
     machine.cards, machine.cudnn, machine.cublas = [card], cudnn, cublas
 
     assert [refused(problem.replace(direction=d), algorithm) for d in DIRECTIONS] == by_direction
+
+
+def test_engines_that_uneven_padding_breaks(notes):
+    causal, trailing = (DENSE.replace(padding=(pair, (1, 1))) for pair in ((2, 0), (0, 2)))
+
+    assert [refused(causal.replace(direction=d)) for d in DIRECTIONS] == [set(), set(), {1}]
+    assert not refused(trailing.replace(direction="backward_filter"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_no_engine_is_wrong_with_uneven_padding(direction, dtype):
+    paddings = [((2, 0),), ((0, 2),), ((1, 1), (2, 1)), ((0, 1), (0, 1)), ((2, 0), (1, 1), (1, 2))]
+    wrong = []
+    for padding, layout in itertools.product(paddings, LAYOUTS):
+        shapes = (2, 16, *(6, 8, 10)[: len(padding)]), (16, 16, *[3] * len(padding))
+        problem = Problem(*shapes, 1, padding, 1, 1, direction, dtype, layout, "cuda:0")
+        trials = run_trials(problem, [Engines(), FallbackEngines()], Limits(), registry.DEFAULT)
+        failed = (each for each in trials if each.failure and each.failure.kind == "wrong")
+        wrong += [f"{problem}: {each.label}: {each.failure}" for each in failed]
+
+    assert not wrong, "\n".join(wrong)
 
 
 def test_a_stored_shipped_or_inner_winner_with_a_refused_engine_has_no_plan(machine, notes):

@@ -1,4 +1,4 @@
-"""The engines that must not run: those that PyTorch refuses, and those of the user's errata file.
+"""The engines that must not run: those with known faults, and those of the user's errata file.
 
 The file is that of NVIDIA's cuDNN front end, which PyTorch reads too. As there, a rule holds
 whatever `input_shape`, `filter_shape` or `arch` it names.
@@ -35,11 +35,11 @@ class Rule:
     start: int = 0
     end: int = _NOT_FIXED
     knobs: tuple[str, ...] = ()
-    is_from_file: bool = False
+    origin: str = "PyTorch refuses"
 
     @property
-    def origin(self) -> str:
-        return f"{VARIABLE} forbids" if self.is_from_file else "PyTorch refuses"
+    def is_from_file(self) -> bool:
+        return VARIABLE in self.origin
 
     def forbids(self, choice: Choice) -> bool:
         spelled = "".join(f"_k{knob}={value}" for knob, value in choice.knobs)
@@ -54,6 +54,11 @@ _CALLING_CUBLAS = (
     Rule("ConvBwdData", 63, 92300),
     Rule("ConvBwdFilter", 63, 92300),
 )
+# Wrong results in cuDNN 9.19. PyTorch never meets them, as it pads both sides alike.
+_WITH_LESS_PADDING_AT_THE_END = tuple(
+    Rule(*engine, origin="uneven padding breaks")
+    for engine in (("ConvBwdData", 50), ("ConvBwdFilter", 1), ("ConvBwdFilter", 20))
+)
 
 
 def rules_for(problem: Problem, adds_bias: bool = False) -> list[Rule]:
@@ -61,6 +66,8 @@ def rules_for(problem: Problem, adds_bias: bool = False) -> list[Rule]:
     rules = [*_EVERYWHERE, *_user_rules()]
     if problem.rank > 2:
         rules += _IN_3D
+    if any(low > high for low, high in problem.padding):
+        rules += _WITH_LESS_PADDING_AT_THE_END
     if cublas.known_fault(problem.device):
         rules += _CALLING_CUBLAS
     convolution, version = _OPERATIONS[problem.direction], library.version() or 0
@@ -137,4 +144,4 @@ def _rule(entry: Any) -> Rule:
     if not all(isinstance(knob, str) for knob in knobs):
         raise ValueError(f'"knob" must be a list such as ["k2=3"], got {given!r:.60}')
     start, end = whole("cudnn_version_start", 0), whole("cudnn_version_end", _NOT_FIXED)
-    return Rule(operation.strip(), whole("engine"), start, end, tuple(knobs), is_from_file=True)
+    return Rule(operation.strip(), whole("engine"), start, end, tuple(knobs), f"{VARIABLE} forbids")

@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from convtune.integrations.torch.graph import nodes
+from convtune.integrations.torch.graph.boundaries import is_training
 from convtune.integrations.torch.graph.builder import Builder, Value, like
 from convtune.integrations.torch.graph.nodes import aten
 
@@ -21,7 +22,8 @@ _SUMS = (aten.sum.dim_IntList, aten.mean.dim)
 def ungroup(graph: Graph, shapes: set[str]) -> None:
     """`shapes` are the images'. What is rebuilt in vain, as no image comes of it, is pruned."""
     images: dict[Node, Node] = {}  # For a node of another shape, the same elements as an image.
-    for node in list(graph.nodes):
+    given = dict.fromkeys(graph.nodes)
+    for node in given:
         if node.op != "call_function" or nodes.traced(node) is None:
             continue
         source: Any = next(iter(node.all_input_nodes), None)
@@ -37,6 +39,9 @@ def ungroup(graph: Graph, shapes: set[str]) -> None:
             with contextlib.suppress(LookupError):
                 images[node] = _rebuilt(node, images)
     nodes.prune(graph)
+    if not is_training(graph):  # Among the steps on the statistics, these would cut their region.
+        for node in [each for each in reversed(graph.nodes) if each not in given]:
+            min(node.users).prepend(node)
 
 
 def _is_elementwise(node: Node) -> bool:
