@@ -273,11 +273,11 @@ def test_modes_subclasses_and_the_profiler_see_a_known_call(kernel):
     learn(kernel, given)
     for base, hook in [(TorchFunctionMode, "function"), (TorchDispatchMode, "dispatch")]:
         with type("Mode", (base,), {f"__torch_{hook}__": note})():
-            operators.call_fused_conv(*given)
+            operators.call_fused_conv(*given[:16])
     subclass = type("Subclass", (torch.Tensor,), {"__torch_function__": classmethod(note)})
-    operators.call_fused_conv(given.input.as_subclass(subclass), *given[1:])
+    operators.call_fused_conv(given.input.as_subclass(subclass), *given[1:16])
     with torch.autograd.profiler.profile() as profile:
-        operators.call_fused_conv(*given)
+        operators.call_fused_conv(*given[:16])
 
     assert seen.count(operators.fused_conv) == 3
     assert "convtune::fused_conv" in [event.name for event in profile.function_events]
@@ -287,7 +287,7 @@ def test_a_lazily_negated_tensor_is_not_read_raw(kernel):
     given = arguments()
     learn(kernel, given)
 
-    got = operators.call_fused_conv(*given._replace(input=given.input._neg_view()))
+    got = operators.call_fused_conv(*given._replace(input=given.input._neg_view())[:16])
 
     torch.testing.assert_close(got, check(given._replace(input=-given.input)))
 
@@ -299,8 +299,8 @@ def test_a_known_call_keeps_no_references(kernel):
     before = [*map(sys.getrefcount, watched), given.input._use_count()]
 
     for _ in range(10):
-        operators.call_fused_conv(*given)
-    out = operators.call_fused_conv(*given)
+        operators.call_fused_conv(*given[:16])
+    out = operators.call_fused_conv(*given[:16])
 
     assert (sys.getrefcount(out), out._use_count()) == (2, 1)
     del out
@@ -323,5 +323,5 @@ def test_bad_arguments_raise_beside_a_known_call(kernel, changes, error):
     learn(kernel, arguments())
 
     with pytest.raises(error):
-        operators.call_fused_conv(*arguments(**changes))
+        operators.call_fused_conv(*arguments(**changes)[:16])
     assert kernel.runs == 0

@@ -216,7 +216,7 @@ def test_no_program_is_given_a_tensor_that_does_not_fit(changes, message):
     given = operators.ConvolveCall(*tensors, "forward", [2, 4, 7], *window)
 
     with pytest.raises(convtune.InvalidProblem, match=message):
-        operators.convolve(*given._replace(**changes))
+        operators.convolve(*given._replace(**changes)[:13])
 
 
 def test_when_a_program_fails_pytorch_stands_in(library):

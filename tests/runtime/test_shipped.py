@@ -132,7 +132,7 @@ def on_gpu(**settings):
 
 def depthwise():
     shapes = (32, 256, 28, 28), (256, 1, 3, 3)
-    options = {"dtype": "bfloat16", "layout": "channels_last", "device": GPU}
+    options = {"dtype": "bfloat16", "layout": "channels_first", "device": GPU}
     return Problem(*shapes, padding=1, groups=256, **options)
 
 

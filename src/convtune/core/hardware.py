@@ -30,6 +30,7 @@ _GPU_RATES = {
 _TENSOR_SUSTAINED = 0.74
 _MEMORY_SUSTAINED = 0.9
 _MEASURED_ON = (9, 0)
+_BURST = 1.05  # By how much a trial there, which is short, can outrun the sustained rate.
 # No multiprocessor takes more bytes a clock from the L2 cache. A quarter of that is what an H200
 # gets from its memory, so the estimates that were fitted there assume as much.
 _CACHE_BYTES_A_CLOCK = 64
@@ -125,7 +126,7 @@ def _gpu(index: int) -> Hardware:
         shared_memory=getattr(gpu, "shared_memory_per_block_optin", 0),  # Not under ROCm.
         cache_bytes=gpu.L2_cache_size,
         cache_bandwidth=_CACHE_BYTES_A_CLOCK * clocks,
-        headroom=1.0 if capability == _MEASURED_ON else 1 / _TENSOR_SUSTAINED,
+        headroom=_BURST if capability == _MEASURED_ON else 1 / _TENSOR_SUSTAINED,
     )
 
 

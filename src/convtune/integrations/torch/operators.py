@@ -245,7 +245,9 @@ def _define(
 
     With no number of `results`, it returns a list.
     """
-    respond: Any = _answer_untuned if issubclass(kind, UntunedCall) else answer
+
+    def respond(call: Any) -> tuple[Results, Any]:
+        return _answer_untuned(call) if isinstance(call, UntunedCall) else answer(call)
 
     def handle_miss(*arguments: Any) -> list[Any]:
         tensors, entry = respond(kind(*arguments))
