@@ -115,11 +115,11 @@ def test_what_pytorch_refuses(
     assert [refused(problem.replace(direction=d), algorithm) for d in DIRECTIONS] == by_direction
 
 
-def test_engines_that_uneven_padding_breaks(notes):
-    causal, trailing = (DENSE.replace(padding=(pair, (1, 1))) for pair in ((2, 0), (0, 2)))
+@pytest.mark.parametrize("ends", [(2, 0), (0, 2)], ids=str)
+def test_engines_that_uneven_padding_breaks(ends, notes):
+    problem = DENSE.replace(padding=(ends, (1, 1)))
 
-    assert [refused(causal.replace(direction=d)) for d in DIRECTIONS] == [set(), set(), {1}]
-    assert not refused(trailing.replace(direction="backward_filter"))
+    assert [refused(problem.replace(direction=d)) for d in DIRECTIONS] == [set(), set(), {1}]
 
 
 @pytest.mark.gpu

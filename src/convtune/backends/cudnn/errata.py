@@ -55,7 +55,7 @@ _CALLING_CUBLAS = (
     Rule("ConvBwdFilter", 63, 92300),
 )
 # Wrong results in cuDNN 9.19. PyTorch never meets them, as it pads both sides alike.
-_WITH_LESS_PADDING_AT_THE_END = tuple(
+_UNEVENLY_PADDED = tuple(
     Rule(*engine, origin="uneven padding breaks")
     for engine in (("ConvBwdData", 50), ("ConvBwdFilter", 1), ("ConvBwdFilter", 20))
 )
@@ -66,8 +66,8 @@ def rules_for(problem: Problem, adds_bias: bool = False) -> list[Rule]:
     rules = [*_EVERYWHERE, *_user_rules()]
     if problem.rank > 2:
         rules += _IN_3D
-    if any(low > high for low, high in problem.padding):
-        rules += _WITH_LESS_PADDING_AT_THE_END
+    if not problem.evenly_padded:
+        rules += _UNEVENLY_PADDED
     if cublas.known_fault(problem.device):
         rules += _CALLING_CUBLAS
     convolution, version = _OPERATIONS[problem.direction], library.version() or 0
