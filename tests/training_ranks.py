@@ -16,8 +16,9 @@ RANKS = 2
 
 
 def main(device, folder):
-    # A fork saves each rank the imports.
-    torch.multiprocessing.start_processes(run_rank, (device, folder), RANKS, start_method="fork")
+    # A fork saves each rank the imports, but those have already asked for the GPU.
+    method = "fork" if device == "cpu" else "spawn"
+    torch.multiprocessing.start_processes(run_rank, (device, folder), RANKS, start_method=method)
 
 
 def run_rank(rank, device, folder):
