@@ -6,7 +6,7 @@ from torch import nn
 from training_support import WIDTH, assert_trains_exactly, batches, conv, under_autocast
 
 from convtune.core import torch_internals
-from convtune.integrations.torch.graph import inductor
+from convtune.integrations.torch.graph import batching, inductor
 
 pytestmark = pytest.mark.usefixtures("exact_float32")
 
@@ -77,6 +77,15 @@ def test_casts_of_filters_and_of_gradients_are_batched(compile_for, batched):
 
     (_, forward), (_, backward) = batched
     assert forward[0] >= 2 and backward[0] >= 2
+
+
+def test_a_long_batch_is_cut(compile_for, batched, monkeypatch):
+    monkeypatch.setattr(batching, "_MOST_IN_A_KERNEL", 2)
+    model = WithState(apart)
+
+    assert_trains_exactly(model, compile_for(model), batches(2, 2))
+
+    assert batched[0][0] == [2, 2, 1]
 
 
 def test_results_with_a_common_step_or_an_odd_dtype_stay_apart(compile_for, batched):

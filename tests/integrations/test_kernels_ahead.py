@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from graph_support import without_code_generation
+from graph_support import pretend_kernels, without_code_generation
 from torch import nn
 
+from convtune.integrations.torch.graph import prologues
 from convtune.runtime.autotuner import Autotuner
 
 
@@ -35,6 +36,21 @@ def test_a_training_graph_announces_the_problems_that_it_calls(problems):
 
     expected, served = problems
     assert len(served) == 5 and expected == served
+
+
+def test_so_are_its_prologues_and_the_kernels_of_its_formulas(problems, monkeypatch):
+    launched, sources = pretend_kernels(monkeypatch), []
+    monkeypatch.setattr(Autotuner, "expect_kernels", lambda _, given: sources.extend(given))
+    monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
+    depthwise = nn.Conv1d(16, 16, 3, groups=16)
+    model = nn.Sequential(nn.Conv1d(16, 16, 1), nn.BatchNorm1d(16), nn.ReLU(), depthwise).half()
+    compiled = torch.compile(model, backend=without_code_generation([], trains=True))
+
+    compiled(torch.randn(2, 16, 600).half()).sum().backward()
+
+    expected, served = problems
+    assert set(expected) == set(served) and sum(each.has_prologue for each in served) == 2
+    assert sources and set(sources) <= {each.source() for each in launched}
 
 
 def test_an_operand_off_the_usual_alignment_is_announced_so(problems):

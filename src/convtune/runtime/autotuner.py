@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import replace
 
@@ -121,6 +121,11 @@ class Autotuner(Solver):
             if problem not in self._expected:
                 self._expected[problem] = self._compile(problem)
             return self._expected[problem]
+
+    def expect_kernels(self, sources: Iterable[str]) -> None:
+        """Those of an operator that has nothing to tune."""
+        if self._may_compile_ahead and not platforms.why_not(self.device):
+            precompile.start(sources, self.device, self.limits)
 
     def finish(self) -> None:
         """Tunes what waits for a later pass of the program."""

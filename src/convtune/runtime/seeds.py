@@ -274,7 +274,7 @@ class Seeds:
                 yield from [candidate] if candidate.plan is not None else []
             elif may_compile and compiled is not None and compiled[seed] < _MOST_COMPILATIONS:
                 compiled[seed] += 1
-                precompile.start(shortage.sources, self._problem, self._limits)
+                precompile.start(shortage.sources, self._problem.device, self._limits)
 
 
 def _keeps_up(trial: Trial, seconds: float) -> bool:

@@ -11,6 +11,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from weakref import WeakValueDictionary
 
+import torch
+
 from convtune.backends import registry
 from convtune.backends.base import Algorithm, Limits, Solved
 from convtune.backends.kernels import loading
@@ -61,11 +63,11 @@ def for_search(
         return Compilation()
     with loading.without_compiling(loads=False) as shortage:
         _rehearse(problem, limits, best or _library_time(problem), likely_winner)
-    return start(shortage.sources, problem, limits)
+    return start(shortage.sources, problem.device, limits)
 
 
-def start(sources: Iterable[str], problem: Problem, limits: Limits) -> Compilation:
-    capability, futures = hardware_of(problem.device).capability, []
+def start(sources: Iterable[str], device: torch.device, limits: Limits) -> Compilation:
+    capability, futures = hardware_of(device).capability, []
     with contextlib.suppress(RuntimeError):  # No thread starts once the main one has returned.
         for source in dict.fromkeys(sources):
             job = (limits.kernel_dir, source, capability)

@@ -80,6 +80,11 @@ class ChannelwiseCall(NamedTuple):
         values = parse(self.formula).evaluate(self.inputs, torch.float32)
         return list(map(torch.Tensor.copy_, self.empty_results(), values))
 
+    def sources(self) -> list[str]:
+        """Of the kernels that it will run."""
+        planned = _plan(self)
+        return [each.source() for each in planned[0].launches] if planned else []
+
     def prepare(self, settings: Settings) -> "Entry | None":
         """None leaves the call to tensor operations."""
         first, (samples, channels, *space) = self.inputs[0], self.shape

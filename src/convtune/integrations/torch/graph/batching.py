@@ -26,6 +26,7 @@ from convtune.integrations.torch.graph.simplify import changing_nodes, owner_of,
 
 _MOST_ELEMENTS = 1 << 20  # A larger tensor takes longer than its launch.
 _MOST_SAVED = 1 << 14  # What a forward graph puts off keeps its operands alive.
+_MOST_IN_A_KERNEL = 24  # Triton compiles as many in half a second, and 99 in twelve.
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.int64)
 _COPIES = (*nodes.CASTS, aten.clone.default, aten.repeat.default)
 
@@ -83,18 +84,21 @@ def _batch_writes(graph: Graph, changing: set[Node]) -> None:
 def _batch(values: Sequence[Node], before: Node) -> None:
     if len(values) > 1:
         results = _results(before, torch_internals.FOREACH_MUL, list(values), 1)
-        earlier = set(itertools.takewhile(lambda x: x is not results[0], before.graph.nodes))
+        earlier = set(itertools.takewhile(lambda x: x is not before, before.graph.nodes))
         for value, result in zip(values, results, strict=True):
             value.replace_all_uses_with(result, lambda user: user not in earlier)
 
 
-def _results(before: Node, target: object, first: list[Any], *others: object) -> list[Node]:
-    call = nodes.add_call(before, target, first, *others)
-    trace(call, torch_internals.fake_mode_of(like(first[0])))
-    return [
-        nodes.add_call(before, operator.getitem, call, index, like=fake)
-        for index, fake in enumerate(like(call))
-    ]
+def _results(before: Node, target: object, *operands: Any) -> list[Node]:
+    results = []
+    for start in range(0, len(operands[0]), _MOST_IN_A_KERNEL):
+        part = slice(start, start + _MOST_IN_A_KERNEL)
+        given = [each[part] if isinstance(each, list) else each for each in operands]
+        call = nodes.add_call(before, target, *given)
+        trace(call, torch_internals.fake_mode_of(like(given[0][0])))
+        for index, fake in enumerate(like(call)):
+            results.append(nodes.add_call(before, operator.getitem, call, index, like=fake))
+    return results
 
 
 def _steps(value: Node) -> list[Node]:

@@ -4,6 +4,7 @@ What is the same at every pixel, such as a norm's factor, becomes a part of the 
 spares a launch, as the kernel computes it only once for each channel.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -70,8 +71,14 @@ def number_of(value: Any) -> float | None:
     if nodes.calls(value, aten.full.default, aten.scalar_tensor.default):
         filling, dtype = value.args[value.target is aten.full.default], like(value).dtype
         if is_number(filling) and dtype.is_floating_point:
-            return torch.tensor(filling, dtype=torch.float64, device="cpu").to(dtype).item()
+            return _rounded(float(filling).hex(), dtype)
     return float(value) if is_number(value) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _rounded(number: str, dtype: torch.dtype) -> float:
+    """The number is text, as 0.0 and -0.0 would be one key."""
+    return torch.tensor(float.fromhex(number), dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def use_of(operand: Node, image: torch.Tensor) -> Use | None:

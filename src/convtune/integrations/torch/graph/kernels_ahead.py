@@ -1,4 +1,4 @@
-"""Compiles the kernels that tuning will need, in the background, while Inductor is at work."""
+"""Compiles the first calls' kernels in the background, while Inductor is at work."""
 
 import contextlib
 from typing import Any
@@ -8,8 +8,8 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from convtune.core import reentrancy
-from convtune.core.problem import Problem
 from convtune.integrations.torch import dispatch, operators
+from convtune.integrations.torch.channelwise import ChannelwiseCall
 from convtune.integrations.torch.graph import nodes
 from convtune.runtime.autotuner import Autotuner
 
@@ -19,20 +19,25 @@ def start_compiling(graph: Graph) -> None:
     with reentrancy.apart():
         for node in graph.nodes:
             with contextlib.suppress(Exception):  # The call will meet it again, and report it.
-                for problem in problems_of(node):
-                    Autotuner.of(problem.device, dispatch.settings_in_force()).expect(problem)
+                _announce(_call_of(node))
 
 
-def problems_of(node: Node) -> list[Problem]:
-    """Those that the node will have tuned. None is known if a size is symbolic."""
-    kind: Any = operators.CALL_CLASSES.get(node.target)
-    if not hasattr(kind, "info"):
-        return []
-    if not all(_is_static(each.meta["val"]) for each in node.all_input_nodes):
-        return []
+def _announce(call: Any) -> None:
+    settings = dispatch.settings_in_force()
+    if isinstance(call, ChannelwiseCall):
+        Autotuner.of(call.inputs[0].device, settings).expect_kernels(call.sources())
+    elif hasattr(call, "info") and (info := call.info()).algorithm is None:
+        for task in filter(None, info.tasks):
+            Autotuner.of(task.problem.device, settings).expect(task.problem)
+
+
+def _call_of(node: Node) -> Any:
+    """With tensors that have no data. None if a size is symbolic."""
+    kind = operators.CALL_CLASSES.get(node.target)
+    if kind is None or not all(_is_static(each.meta["val"]) for each in node.all_input_nodes):
+        return None
     arguments, keywords = map_arg((node.args, node.kwargs), lambda each: _value(each.meta["val"]))
-    info = kind(*arguments, **keywords).info()
-    return [task.problem for task in info.tasks if task and info.algorithm is None]
+    return kind(*arguments, **keywords)
 
 
 def _is_static(fake: Any) -> bool:
