@@ -122,6 +122,23 @@ def lowered(monkeypatch):
 
 
 @pytest.fixture
+def launched(device, monkeypatch):
+    """The launches of the operators that have nothing to tune. On a CPU they are emulated."""
+    from graph_support import pretend_kernels
+
+    from convtune.backends.kernels import loading
+    from convtune.integrations.torch import untuned
+
+    monkeypatch.setattr(untuned, "_passed", {})
+    untuned.table.clear()
+    if device == "cpu":
+        return pretend_kernels(monkeypatch)
+    seen, program = [], loading.program
+    monkeypatch.setattr(loading, "program", lambda *given: seen.extend(given[0]) or program(*given))
+    return seen
+
+
+@pytest.fixture
 def graphs():
     """The code of each joint graph after the pass. It stays empty on a GPU."""
     return []

@@ -13,21 +13,10 @@ from convtune.backends.kernels import channelwise as kernel
 from convtune.backends.kernels import loading
 from convtune.core.formula import FUNCTIONS, Formula, Result
 from convtune.core.layouts import in_layout, is_dense
-from convtune.integrations.torch import channelwise, operators
+from convtune.integrations.torch import operators, untuned
 from convtune.launch import nvrtc
 
 pytestmark = pytest.mark.filterwarnings("error::convtune.ConvtuneWarning")
-
-
-@pytest.fixture
-def launched(device, monkeypatch):
-    monkeypatch.setattr(channelwise, "_passed", {})
-    channelwise.table.clear()
-    if device == "cpu":
-        return pretend_kernels(monkeypatch)
-    seen, program = [], loading.program
-    monkeypatch.setattr(loading, "program", lambda *given: seen.extend(given[0]) or program(*given))
-    return seen
 
 
 def gated(dtype="bfloat16", by_sample=False):
@@ -131,7 +120,7 @@ def test_a_known_call_stays_out_of_python(device, launched, monkeypatch):
     for _ in range(2):
         assert_gated(x, scale, x)
 
-    monkeypatch.setattr(channelwise.Entry, "run", None)
+    monkeypatch.setattr(untuned.Entry, "run", None)
     assert_gated(x + 1, scale, x)
 
 
@@ -176,7 +165,7 @@ def test_tensor_operations_serve_where_no_kernel_can(device, launched, monkeypat
 def test_the_kernel_compiles(capability, monkeypatch):
     launched = []
     pretend_kernels(monkeypatch)
-    monkeypatch.setattr(channelwise, "_passed", {})
+    monkeypatch.setattr(untuned, "_passed", {})
     monkeypatch.setattr(loading, "program", lambda each, *_: launched.extend(each) or 1 / 0)
     steps = [("input", 0), *((name, *[0] * count) for name, count in FUNCTIONS.items())]
     results = [Result(index, "bfloat16") for index in range(len(steps))]

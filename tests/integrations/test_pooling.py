@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from graph_support import distance, operations, pretend_kernels
+from graph_support import distance, operations
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from training_support import (
@@ -23,10 +23,9 @@ from training_support import (
 )
 
 from convtune import ConvtuneWarning, InvalidProblem
-from convtune.backends.kernels import loading
 from convtune.backends.kernels.pooling import Window
 from convtune.core.layouts import in_layout, is_dense
-from convtune.integrations.torch import channelwise, operators, pooling
+from convtune.integrations.torch import operators, pooling, untuned
 from convtune.launch import nvrtc
 
 pytestmark = [
@@ -44,17 +43,6 @@ CASES = {
     "with gaps": (torch.float16, (1, 5, 43), ([2], [5], [1], [2])),
     "stride 1": (torch.float32, (2, 6, 4, 11), ([5, 4], [1, 1], [2, 2], [1, 2])),
 }
-
-
-@pytest.fixture
-def launched(device, monkeypatch):
-    monkeypatch.setattr(channelwise, "_passed", {})
-    channelwise.table.clear()
-    if device == "cpu":
-        return pretend_kernels(monkeypatch)
-    seen, program = [], loading.program
-    monkeypatch.setattr(loading, "program", lambda *given: seen.extend(given[0]) or program(*given))
-    return seen
 
 
 def awkward(shape, dtype, device):
@@ -106,7 +94,7 @@ def test_any_view_from_either_launcher(device, launched, launcher, monkeypatch):
     for view in VIEWS.values():
         assert_pools(x, STEM, view=view)
     if launcher == "native":
-        monkeypatch.setattr(channelwise.Entry, "run", None)
+        monkeypatch.setattr(untuned.Entry, "run", None)
     for view in VIEWS.values():
         assert_pools(x, STEM, view=view)
     assert launched

@@ -18,15 +18,6 @@ from convtune.launch import nvrtc
 pytestmark = pytest.mark.filterwarnings("error::convtune.ConvtuneWarning")
 
 
-@pytest.fixture
-def launched(device, monkeypatch):
-    if device == "cpu":
-        return pretend_kernels(monkeypatch)
-    seen, program = [], loading.program
-    monkeypatch.setattr(loading, "program", lambda *given: seen.extend(given[0]) or program(*given))
-    return seen
-
-
 def as_regions(function, *inputs):
     module = make_fx(function, tracing_mode="fake", pre_dispatch=True)(*inputs)
     fuse_regions(module.graph)

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from convtune.backends.program_plan import ProgramPlan, operand_slot
 from convtune.core.errors import InvalidProblem
 from convtune.core.layouts import in_layout
-from convtune.integrations.torch import operators, statistics
+from convtune.integrations.torch import operators, statistics, untuned
 from convtune.launch import native
 from convtune.launch.program import Call, Slot
 from convtune.runtime.autotuner import Autotuner
@@ -71,7 +71,7 @@ def emulated(monkeypatch):
     hardware = dataclasses.replace(SMALL_GPU, processors=4)
     monkeypatch.setattr(statistics.StatisticsCall, "prepare", prepare)
     monkeypatch.setattr(statistics, "hardware_of", lambda _: hardware)
-    monkeypatch.setattr(statistics, "_passed", {})
+    monkeypatch.setattr(untuned, "_passed", {})
     monkeypatch.setattr(statistics.loading, "calls", lambda each, *_: [emulator.unguarded(each)])
 
 
@@ -83,7 +83,7 @@ def test_statistics_match_float64(dtype, extent, device):
             x = view(torch.randn(shape, device=device).add(5).to(dtype))
             for _ in range(2):
                 assert_statistics_of(x, operators.call_statistics(x, extent), extent)
-    assert all(statistics._passed.values())
+    assert all(untuned._passed.values())
 
 
 @EXTENTS
@@ -94,7 +94,7 @@ def test_the_kernel_serves_every_view_from_either_launcher(extent, emulated, lau
             assert_statistics_of(x, run(x, extent), extent)
         if launcher == "native":
             assert_statistics_of(x, native.shortcuts["statistics"]((x, extent)), extent)
-    assert list(statistics._passed.values()) == [True, True]
+    assert list(untuned._passed.values()) == [True, True]
 
 
 def test_a_kernel_that_fails_its_check_never_serves(emulated, monkeypatch):

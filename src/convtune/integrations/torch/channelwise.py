@@ -6,9 +6,6 @@ kernel serves once its binary has passed a check on the device. Until then, tens
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,24 +14,19 @@ import torch
 from convtune.backends.kernels import channelwise, loading, pointwise
 from convtune.backends.kernels.algorithm import MOST_ELEMENTS
 from convtune.backends.kernels.channelwise import Operand, Size
-from convtune.backends.kernels.launches import Launch, Schedule
-from convtune.core import notices, reentrancy, torch_internals
-from convtune.core.errors import InvalidProblem, LibraryError, summary
+from convtune.backends.kernels.launches import Schedule
+from convtune.core import reentrancy
+from convtune.core.errors import InvalidProblem
 from convtune.core.formula import DTYPES, parse
 from convtune.core.hardware import hardware_of
-from convtune.core.layouts import MAX_ALIGNMENT, alignment_of, dense_strides
-from convtune.core.lru import LRUCache
+from convtune.core.layouts import MAX_ALIGNMENT, alignment_of
 from convtune.core.settings import Settings
-from convtune.integrations.torch import dispatch
 from convtune.integrations.torch.dispatch import Buffer
-from convtune.launch.program import Offset, Program, Slot, execute
-from convtune.runtime import state
+from convtune.integrations.torch.untuned import Entry, dense_buffer, has_passed
+from convtune.launch.program import Offset, Slot
 from convtune.tuning.reference import is_about_as_near
 
 _CHECKED_SIZE = (2, 3, 700)  # Samples, vectors and pixels. The sums are split, and end unevenly.
-table = LRUCache[dispatch.Signature, "Entry"](dispatch.MAX_ENTRIES)
-state.on_change(table.clear)
-_passed: dict[tuple[torch.device, str], bool] = {}  # By binary.
 
 
 class ChannelwiseCall(NamedTuple):
@@ -85,7 +77,7 @@ class ChannelwiseCall(NamedTuple):
         planned = _plan(self)
         return [each.source() for each in planned[0].launches] if planned else []
 
-    def prepare(self, settings: Settings) -> "Entry | None":
+    def prepare(self, settings: Settings) -> Entry | None:
         """None leaves the call to tensor operations."""
         first, (samples, channels, *space) = self.inputs[0], self.shape
         dtypes = {each.dtype for each in self.inputs} | parse(self.formula).dtypes
@@ -101,38 +93,6 @@ class ChannelwiseCall(NamedTuple):
             if (planned := _plan(self)) is None or not _is_trusted(self, planned[0], folder):
                 return None
             return _entry(self, *planned, folder)
-
-
-@dataclass(frozen=True)
-class Entry:
-    """As a DispatchEntry. The program's operands are the inputs, and then the results."""
-
-    program: Program
-    workspace_bytes: int
-    inputs: int
-    copies: dict[int, Buffer]
-    outputs: list[Buffer]
-
-    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        first, operands = inputs[0], list(inputs)
-        for index, copy in self.copies.items():
-            operands[index] = copy.beside(first).copy_(inputs[index])
-        results = [each.beside(first) for each in self.outputs]
-        workspace = first.new_empty(self.workspace_bytes, dtype=torch.uint8)
-        addresses = [each.data_ptr() for each in (*operands, *results)] + [0, 0]
-        execute(self.program, first.device, [*addresses[:4], workspace.data_ptr()], addresses[4:])
-        return results
-
-    @cached_property
-    def encoded(self) -> torch.Tensor:
-        read = {Slot.at(index): index for index in range(self.inputs)}
-        written = {Slot.at(index): each for index, each in enumerate(self.outputs, self.inputs)}
-        step = dispatch.encoded_step(self.program, self.workspace_bytes, read, written)
-        return dispatch.encoded_entry(self.copies, [step], math.inf, self.program)
-
-
-def dense_buffer(shape: Sequence[int], dtype: torch.dtype) -> Buffer:
-    return Buffer(tuple(shape), dense_strides(shape, "channels_last"), dtype)
 
 
 def _plan(call: ChannelwiseCall) -> tuple[Schedule, dict[int, Buffer]] | None:
@@ -187,24 +147,8 @@ def _is_trusted(call: ChannelwiseCall, schedule: Schedule, folder: Path) -> bool
     first = schedule.launches[0]
     # A value at a threshold may fall on either side, but hardly in both draws.
     faults = (_fault(call, first.constants["COUNT"], seed, folder) for seed in range(2))
-    device, what = call.inputs[0].device, "norms and activations"
-    return has_passed(first, device, what, lambda: next(faults) and next(faults))
-
-
-def has_passed(
-    launch: Launch, device: torch.device, what: str, find_fault: Callable[[], str | None]
-) -> bool:
-    """Checks the launch's binary once. Nothing can be checked during a capture."""
-    key = device, launch.source()
-    if key not in _passed and not torch_internals.is_capturing(device):
-        try:
-            fault = find_fault()
-        except LibraryError as error:
-            fault = summary(error)
-        if fault:
-            notices.warn_once(what, f"PyTorch runs some {what}: {fault}")
-        _passed[key] = not fault
-    return _passed.get(key, False)
+    device, instead = call.inputs[0].device, "PyTorch runs some norms and activations"
+    return has_passed(first.source(), device, instead, lambda: next(faults) and next(faults))
 
 
 def _fault(call: ChannelwiseCall, count: int, seed: int, folder: Path) -> str | None:

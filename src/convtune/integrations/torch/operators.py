@@ -22,7 +22,7 @@ from convtune.core.fusion import EXTENTS, OPERAND_NAMES, Extent, Prologue, Reduc
 from convtune.core.layouts import Layout, alignment_in, channel_sums, dense_strides
 from convtune.core.problem import Direction, Problem
 from convtune.core.settings import Settings
-from convtune.integrations.torch import channelwise, conventions, dispatch, fused, pooling
+from convtune.integrations.torch import conventions, dispatch, fused, pooling, untuned
 from convtune.integrations.torch.channelwise import ChannelwiseCall
 from convtune.integrations.torch.dispatch import CallInfo, DispatchEntry, Task
 from convtune.integrations.torch.fused import FusedCall
@@ -203,16 +203,16 @@ def _prepare(call: Call, settings: Settings) -> tuple[DispatchEntry | None, bool
     ), is_lasting
 
 
-def _answer_untuned(call: UntunedCall) -> tuple[Results, channelwise.Entry | None]:
+def _answer_untuned(call: UntunedCall) -> tuple[Results, untuned.Entry | None]:
     settings = dispatch.settings_in_force()
     described = [*call.inputs, call.formula] if isinstance(call, ChannelwiseCall) else call
     signature = dispatch.signature(described, type(call), settings)
     with torch_internals.below_autograd(), torch_internals.without_autocast():
-        if (entry := channelwise.table.get(signature)) is None:
+        if (entry := untuned.table.get(signature)) is None:
             call.check()
             if (entry := call.prepare(settings)) is None:
                 return call.by_tensor_operations(), None
-            channelwise.table.put(signature, entry)
+            untuned.table.put(signature, entry)
             _install(settings)
         return entry.run(call.inputs), None if settings.launcher == "python" else entry
 

@@ -22,8 +22,8 @@ from convtune.core.errors import InvalidProblem
 from convtune.core.formula import DTYPES
 from convtune.core.layouts import alignment_of, is_dense
 from convtune.core.settings import Settings
-from convtune.integrations.torch.channelwise import Entry, dense_buffer, has_passed
 from convtune.integrations.torch.dispatch import Buffer
+from convtune.integrations.torch.untuned import Entry, dense_buffer, has_passed
 from convtune.launch.program import Slot
 
 _WINDOW = "int[] size, int[] stride, int[] padding, int[] dilation"
@@ -183,8 +183,10 @@ def _prepare(call: _Call, settings: Settings) -> Entry | None:
         if not pointwise.can_run(first.device, first.dtype):
             return None
         folder, (launch, _) = settings.cache_dir / "kernels", _plan(call)
-        count = launch.constants["COUNT"]
-        if not has_passed(launch, first.device, "max pools", lambda: _fault(call, count, folder)):
+        count, instead = launch.constants["COUNT"], "PyTorch runs some max pools"
+        if not has_passed(
+            launch.source(), first.device, instead, lambda: _fault(call, count, folder)
+        ):
             return None
         return _entry(call, folder)
 

@@ -15,20 +15,20 @@ from convtune.backends.kernels.algorithm import beyond_kernels
 from convtune.backends.kernels.fusion import statistics_schedule, statistics_width
 from convtune.backends.program_plan import ProgramPlan
 from convtune.backends.split_plan import statistics_of
-from convtune.core import arguments, notices, reentrancy, torch_internals
-from convtune.core.errors import InvalidProblem, LibraryError, summary
+from convtune.core import arguments, reentrancy
+from convtune.core.errors import InvalidProblem
 from convtune.core.fusion import EXTENTS, Extent, Reductions
 from convtune.core.hardware import hardware_of
 from convtune.core.layouts import MAX_ALIGNMENT, alignment_of, dense_strides, is_dense
 from convtune.core.problem import Problem, Shape
 from convtune.core.settings import Settings
 from convtune.integrations.torch.dispatch import Buffer, CallInfo, DispatchEntry, Step, Task
+from convtune.integrations.torch.untuned import has_passed
 from convtune.launch.program import Offset, Slot, relocated
 from convtune.runtime.executable import Executable
 from convtune.tuning import reference
 
 _CHECKED_WORKSPACE = 1 << 20
-_passed: dict[tuple[object, ...], bool] = {}  # By device and binary.
 
 
 class StatisticsCall(NamedTuple):
@@ -102,22 +102,18 @@ def entry_for(problem: Problem, x: torch.Tensor, settings: Settings) -> Dispatch
 
 
 def is_trusted(problem: Problem, settings: Settings) -> bool:
-    """Whether this problem's binaries have passed. Nothing can be checked during a capture."""
+    """Whether this problem's binaries have passed."""
     width = statistics_width(problem)
     is_last = problem.channels_innermost or math.prod(problem.input[2:]) == 1
-    key = (problem.device, problem.dtype, is_last, width)
-    if key not in _passed and not torch_internals.is_capturing(problem.device):
+
+    def find_fault() -> str | None:
         # Odd multiples keep the width. Several blocks share a channel, and the last is ragged.
         shape = (2, 17 * width, 531) if is_last else (2, 3, 4099 * width)
         layout = "channels_last" if is_last else "channels_first"
-        try:
-            fault = _fault(_problem(shape, problem.dtype, layout, problem.device), settings)
-        except LibraryError as error:
-            fault = summary(error)
-        if fault:
-            notices.warn_once("statistics", f"PyTorch computes the statistics of norms: {fault}")
-        _passed[key] = fault is None
-    return _passed.get(key, False)
+        return _fault(_problem(shape, problem.dtype, layout, problem.device), settings)
+
+    binary, instead = (problem.dtype, is_last, width), "PyTorch computes the statistics of norms"
+    return has_passed(binary, problem.device, instead, find_fault)
 
 
 def _fault(problem: Problem, settings: Settings) -> str | None:
