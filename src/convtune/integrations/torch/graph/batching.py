@@ -128,7 +128,7 @@ def _are_stored(sources: Sequence[Node], changing: set[Node]) -> bool:
 def _keeps_places(node: Node) -> bool:
     """Whether each element goes through the node and its readers to the same place in a write."""
     while not nodes.calls(node, aten.copy_.default):
-        if not nodes.is_pointwise(node) and not nodes.calls(node, *nodes.CASTS):
+        if not nodes.is_pointwise_or_cast(node):
             return False
         (node,) = node.users
     return True

@@ -106,7 +106,7 @@ class Candidates:
         elif (viewed := source_of_view(node)) is not None:
             is_costly = viewed in self._costly or viewed in self.inner
         else:
-            is_costly = _is_pointwise(node)
+            is_costly = nodes.is_pointwise_or_cast(node)
         if is_costly:
             self._costly.add(node)
 
@@ -150,7 +150,7 @@ def is_read_in_place(node: Node) -> bool:
     return all(
         is_read_in_place(user)
         if source_of_view(user) is not None
-        else _is_pointwise(user)
+        else nodes.is_pointwise_or_cast(user)
         or nodes.calls(user, aten.cat.default, aten.glu.default, *REDUCTIONS)
         for user in node.users
     )
@@ -160,15 +160,13 @@ def _is_test(node: Node) -> bool:
     return nodes.traced(node) is not None and like(node).dtype == torch.bool
 
 
-def _is_pointwise(node: Node) -> bool:
-    return nodes.is_pointwise(node) or nodes.calls(node, *nodes.CASTS)
-
-
 def _wanted_in_backward(graph: Graph, backward: set[Node]) -> set[Node]:
     """The forward values that the backward pass needs more of than a test."""
     wanted = set[Node]()
     for node in reversed(graph.nodes):
-        is_passed_on = node in wanted and (_is_pointwise(node) or source_of_view(node) is not None)
+        is_passed_on = node in wanted and (
+            nodes.is_pointwise_or_cast(node) or source_of_view(node) is not None
+        )
         if (node in backward and node.op != "output") or (is_passed_on and not _is_test(node)):
             wanted.update(node.all_input_nodes)
     return wanted

@@ -52,11 +52,6 @@ def absorb_edges(graph: Graph) -> None:
     nodes.prune(graph)
 
 
-def is_zeros(value: Any) -> bool:
-    is_full = nodes.calls(value, aten.full.default) and nodes.traced(value) is not None
-    return is_full and value.args[1] == 0
-
-
 def _sum_without_zeros(graph: Graph) -> None:
     """A bias's gradient, which would be the last reader of a trimmed result's padded gradient."""
     for node in graph.find_nodes(op="call_function", target=aten.sum.dim_IntList):
@@ -143,7 +138,9 @@ def _as_zero_padding(node: Any) -> tuple[Node, _Margins] | None:
     if not _are_images(node, inner):
         return None
     if "src" in given:
-        margins = _around_slice(given, like(node), like(inner)) if is_zeros(given["self"]) else None
+        margins = (
+            _around_slice(given, like(node), like(inner)) if nodes.is_zeros(given["self"]) else None
+        )
     else:
         margins = _of_pad(given, 1, like(node).dim() - 2)
         if margins and any(margins.total):

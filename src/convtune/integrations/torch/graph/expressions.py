@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from convtune.backends.kernels import pointwise
+from convtune.core.arguments import dtype_name
 from convtune.core.formula import FUNCTIONS, Step
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.builder import is_number, like
@@ -132,7 +133,7 @@ class Expression:
         dtype = like(use.node).dtype
         is_narrowed = use.extents is not None and nodes.cast_source(use.node) is not None
         if dtype.itemsize == 2 and (is_narrowed or self._is_rounded(use.node)):
-            return self._step(str(dtype).removeprefix("torch."), place)
+            return self._step(dtype_name(dtype), place)
         return place
 
     def _function(self, name: str, *given: int) -> int:

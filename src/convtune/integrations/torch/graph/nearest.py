@@ -11,7 +11,6 @@ from torch.fx import Graph, Node
 from convtune.core import torch_internals
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.builder import Builder, like
-from convtune.integrations.torch.graph.edges import is_zeros
 from convtune.integrations.torch.graph.nodes import aten, prims
 from convtune.integrations.torch.graph.readers import before_boundaries, readers_of
 
@@ -53,7 +52,7 @@ def gradients_of(upsampling: Node) -> list[Node]:
     def is_gradient(node: Node) -> bool:
         given = nodes.arguments_of(node)
         zeros, places = given["self"], list(map(before_boundaries, given["indices"]))
-        if not given["accumulate"] or places != list(indices) or not is_zeros(zeros):
+        if not given["accumulate"] or places != list(indices) or not nodes.is_zeros(zeros):
             return False
         pairs = (zeros, upsampling.args[0]), (given["values"], upsampling)
         return all(nodes.same(like(a).shape, like(b).shape) for a, b in pairs)

@@ -44,6 +44,14 @@ def is_pointwise(node: Node) -> bool:
     return operator is not None and torch.Tag.pointwise in operator.tags
 
 
+def is_pointwise_or_cast(node: Node) -> bool:
+    return is_pointwise(node) or calls(node, *CASTS)
+
+
+def is_zeros(value: Any) -> bool:
+    return calls(value, aten.full.default) and traced(value) is not None and value.args[1] == 0
+
+
 def is_random(node: Node) -> bool:
     operator = operator_of(node)
     if operator is None or torch.Tag.nondeterministic_seeded not in operator.tags:

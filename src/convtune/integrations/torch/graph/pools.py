@@ -114,8 +114,7 @@ def _is_like(node: Node, wanted: torch.Tensor) -> bool:
 def _scattered(scatter: Node, pooled: torch.Tensor, whole: torch.Tensor) -> _Gradient | None:
     """It adds to zeros in float32, with a row for each channel of each sample."""
     zeros, axis, indices, first = nodes.arguments_of(scatter).values()
-    is_zero = nodes.calls(zeros, aten.full.default) and zeros.args[1] == 0
-    if not is_zero or axis != 1 or like(scatter).dtype != torch.float32:
+    if not nodes.is_zeros(zeros) or axis != 1 or like(scatter).dtype != torch.float32:
         return None
     for each, image in ((scatter, whole), (indices, pooled), (first, pooled)):
         rows = math.prod(image.shape[:2]), math.prod(image.shape[2:])

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from convtune.core.arguments import dtype_name
 from convtune.core.formula import Formula, Result
 from convtune.core.layouts import memory_order
 from convtune.integrations.torch import operators
@@ -95,14 +96,13 @@ class _Scheduler:
         is_backward = first in self._backward
         if is_backward and self._sources is None:
             self._sources = self._cheap_images()
-        kernel, images = _Kernel([]), set[Node]()
+        kernel = _Kernel([])
         for result in [*itertools.islice(self._pending, _LOOKAHEAD)]:
             inputs = self._inputs([self._image_of(result)], is_backward)
-            if result is first or self._can_join(result, inputs, kernel, images):
+            if result is first or self._can_join(result, inputs, kernel):
                 kernel.results.append(result)
-                images |= {each.node for each in inputs if each.extents is None}
+                kernel.loaded |= {each.node for each in inputs if each.extents is None}
                 del self._pending[result]
-        kernel.loaded = images
         self._store_costly_values(kernel)
         self._stored.update(each for each in kernel.results if each not in self._sums)
         for each in kernel.results:
@@ -127,11 +127,10 @@ class _Scheduler:
     def _inputs(self, images: Iterable[Node], is_backward: bool) -> list[Use]:
         return [use for use, operands in self._walk(images, is_backward) if operands is None]
 
-    def _can_join(
-        self, result: Node, inputs: list[Use], kernel: _Kernel, images: set[Node]
-    ) -> bool:
+    def _can_join(self, result: Node, inputs: list[Use], kernel: _Kernel) -> bool:
         """A sum may read one more image, as it does not make anything live for longer."""
-        first, own = kernel.results[0], {each.node for each in inputs if each.extents is None}
+        first, images = kernel.results[0], kernel.loaded
+        own = {each.node for each in inputs if each.extents is None}
         if (result in self._backward) != (first in self._backward) or own.isdisjoint(images):
             return False
         if any(
@@ -154,10 +153,13 @@ class _Scheduler:
                 reads[node] = set().union(*map(reads.get, images)) if operands else {node}  # type: ignore[arg-type]
         for node in sorted(reads, key=self._order.__getitem__, reverse=True):
             is_costly = sum(like(x).itemsize for x in reads[node]) > 2 * like(node).itemsize
-            is_new = node in self._inner and node not in {*kernel.results, *self._stored}
+            is_new = self._is_unstored(node, kernel)
             if is_costly and is_new and is_worth_storing(node) and self._is_awaited(node, kernel):
                 kernel.results.append(node)
                 self._pending.pop(node, None)
+
+    def _is_unstored(self, node: Node, kernel: _Kernel) -> bool:
+        return node in self._inner and node not in self._stored and node not in kernel.results
 
     def _is_awaited(self, node: Node, kernel: _Kernel) -> bool:
         seen, pending = set[Node](), [node]
@@ -165,7 +167,7 @@ class _Scheduler:
             for user in pending.pop().users:
                 if user in self._pending:
                     return True
-                if user in self._inner and user not in {*seen, *kernel.results, *self._stored}:
+                if user not in seen and self._is_unstored(user, kernel):
                     seen.add(user)
                     pending.append(user)
         return False
@@ -225,7 +227,7 @@ class _Scheduler:
         results = [
             Result(expression.add(self._image_of(node)), "float32", REDUCTIONS[node.target])
             if node in self._sums
-            else Result(expression.add(node), str(like(node).dtype).removeprefix("torch."))
+            else Result(expression.add(node), dtype_name(like(node).dtype))
             for node in written
         ]
         by_sample = any(_keeps_batch(node) for node in written if node in self._sums)

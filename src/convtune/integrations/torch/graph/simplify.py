@@ -125,8 +125,7 @@ def read_sizes_early(graph: Graph) -> None:
     for node in graph.nodes:
         while nodes.calls(node, aten.sym_size.int, aten.sym_numel.default):
             made = node.all_input_nodes[0]
-            is_pointwise = nodes.is_pointwise(made) or nodes.calls(made, *nodes.CASTS)
-            if not is_pointwise or (fake := nodes.traced(made)) is None:
+            if not nodes.is_pointwise_or_cast(made) or (fake := nodes.traced(made)) is None:
                 break
             shapes = {
                 x: nodes.traced(x).shape
