@@ -47,7 +47,6 @@ _ACTIVATION_COSTS = {
 }
 _LONG_ACTIVATION_COST = (20, 2)
 _SPECIAL_CYCLES = 6  # A warp's takes 8, but the estimate adds stalls that this unit does not have.
-_MOMENTS_BYTES = 12
 _MOST_PARTS = 4096  # Of one mean, at depth 1. Merging many more takes longer than a launch.
 
 
@@ -360,7 +359,7 @@ class _WithStatistics(BlockStatistics, _Convolution):
     @functools.cached_property
     def footprint(self) -> Footprint:
         plain, vector = super().footprint, self.tile.vector
-        shared_bytes = plain.shared_bytes + _MOMENTS_BYTES * _THREADS * vector
+        shared_bytes = plain.shared_bytes + fusion.MOMENTS_BYTES * _THREADS * vector
         return Footprint(_THREADS, plain.registers + 2 * vector, shared_bytes)
 
     def tile_work(self, planes: float, lanes: int) -> Work:

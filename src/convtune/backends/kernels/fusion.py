@@ -36,7 +36,7 @@ _AT_ONCE = 8  # Loads that a thread has in flight.
 _MOST_LANES = 16
 _MERGED_AT_ONCE = (4, 8, 16)
 _RESIDENT = 3  # Blocks on each multiprocessor. There is one wave of them.
-_MOMENTS_BYTES = 12  # In shared memory.
+MOMENTS_BYTES = 12  # In shared memory.
 PART_BYTES = 16
 
 
@@ -239,7 +239,7 @@ def _statistics_launch(
     compiled = {"THREADS": _WIDE_BLOCK, "MIN_BLOCKS": _RESIDENT, **compiled}
     channels_a_thread = compiled["COUNT"] if compiled["CHANNELS_LAST"] else 1
     blocks = statistics_sets(problem) * splits * slabs
-    grid = blocks, lanes * walkers, _MOMENTS_BYTES * _WIDE_BLOCK * channels_a_thread
+    grid = blocks, lanes * walkers, MOMENTS_BYTES * _WIDE_BLOCK * channels_a_thread
     return Launch("statistics.cu", problem.dtype, compiled, *grid, arguments, starts_early=True)
 
 

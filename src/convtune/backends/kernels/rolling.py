@@ -399,7 +399,7 @@ class RollingStatistics(BlockStatistics, RollingConvolution):
 
     @property
     def shared_bytes(self) -> int:
-        return max(super().shared_bytes, 12 * 2 * self.octets * 32 * self.warps)
+        return max(super().shared_bytes, fusion.MOMENTS_BYTES * 2 * self.octets * 32 * self.warps)
 
     @property
     def parts(self) -> int:

@@ -335,7 +335,8 @@ class StripStatistics(BlockStatistics, StripConvolution):
     def footprint(self) -> Footprint:
         threads, vector = 32 * self.config["warps"], self.result.vector
         shared = self.source.bytes + self.result.bytes + 4 * (2 * vector + 1) * threads
-        return Footprint(threads, self.registers, max(shared, 12 * vector * threads))
+        merging = fusion.MOMENTS_BYTES * vector * threads
+        return Footprint(threads, self.registers, max(shared, merging))
 
     def work(self) -> Work:
         warps, vector = self.config["warps"], self.result.vector
