@@ -36,10 +36,7 @@ class Rule:
     end: int = _NOT_FIXED
     knobs: tuple[str, ...] = ()
     origin: str = "PyTorch refuses"
-
-    @property
-    def is_from_file(self) -> bool:
-        return VARIABLE in self.origin
+    is_from_file: bool = False
 
     def forbids(self, choice: Choice) -> bool:
         spelled = "".join(f"_k{knob}={value}" for knob, value in choice.knobs)
@@ -144,4 +141,12 @@ def _rule(entry: Any) -> Rule:
     if not all(isinstance(knob, str) for knob in knobs):
         raise ValueError(f'"knob" must be a list such as ["k2=3"], got {given!r:.60}')
     start, end = whole("cudnn_version_start", 0), whole("cudnn_version_end", _NOT_FIXED)
-    return Rule(operation.strip(), whole("engine"), start, end, tuple(knobs), f"{VARIABLE} forbids")
+    return Rule(
+        operation.strip(),
+        whole("engine"),
+        start,
+        end,
+        tuple(knobs),
+        f"{VARIABLE} forbids",
+        is_from_file=True,
+    )
