@@ -108,6 +108,17 @@ def test_models_reports_every_side_of_a_training_step(run, tmp_path):
     assert "backward 2x8x8x8 * 8x1x3x3" in (tmp_path / "profile.txt").read_text()
 
 
+def test_compared_gives_compare_the_step_that_models_timed(run, device):
+    sides = "--sides default:channels_last enable:channels_last"
+    run("models.py", f"--models toy --small {sides} --rounds 1 --turn-seconds 0", device)
+    records = run("compared.py", "results.jsonl --rounds 3", device)
+
+    (stock, ours), (model,), (linear,) = records["side"], records["model"], records["linear"]
+    assert model["wanted"] == {"before": stock["seconds"], "after": ours["seconds"]}
+    assert model["difference"] >= abs(model["after"] / ours["seconds"] - 1)
+    assert linear["speedup"] <= 1
+
+
 @pytest.mark.gpu
 def test_models_times_every_side_as_a_cuda_graph(run):
     records = run(

@@ -64,7 +64,7 @@ class Runner:
         row = getattr(self, name)(*arguments) or {}
         self._device.wait()
         row = {f"{name}_seconds": time.perf_counter() - started} | row
-        self._step.release()
+        self.step.release()
         self._device.release()
         faulthandler.cancel_dump_traceback_later()
         return row
@@ -91,9 +91,9 @@ class Runner:
                     module.weight.data = _channels_last(module.weight.data)
             inputs = list(map(_channels_last, inputs))
         if options.trains:
-            self._step = Training(model, inputs, self._network, autocast=side.side != "float32")
+            self.step = Training(model, inputs, self._network, autocast=side.side != "float32")
         else:
-            self._step = (Step if side.model in GENERATIVE else Awaited)(model, inputs)
+            self.step = (Step if side.model in GENERATIVE else Awaited)(model, inputs)
         return self._device.describe()
 
     def compile(self, cache: Path, threads: int) -> None:
@@ -102,7 +102,7 @@ class Runner:
             _ours(":enable")()
         if self._side.is_compiled:
             backend = pkgutil.resolve_name(_BACKEND) if self._side.side == "backend" else None
-            step = self._step
+            step = self.step
             with self._few_compilers():  # The graph pass starts on convtune's kernels.
                 step.model = compile_ahead(step.model, step.forward, cache, threads, backend)
         elif self._is_exported_ahead:
@@ -122,7 +122,7 @@ class Runner:
             mock.patch.object(_ours(".runtime.autotuner:Autotuner"), "serve", serve),
             _ours(":enabled")(mode="cached" if self._side.side in ENABLED else "off"),
         ):
-            self._step.compute()
+            self.step.compute()
 
     def precompile(self) -> dict[str, object]:
         settings = _ours(".runtime.state:current_settings")()
@@ -142,20 +142,20 @@ class Runner:
             self._optimize()
         at_once = self._is_exported_ahead  # As optimize would have tuned.
         with _ours(".runtime.autotuner:at_once")() if at_once else contextlib.nullcontext():
-            self._step.compute()
+            self.step.compute()
 
     def tune(self) -> dict[str, object]:
         """Times: the tuning that was put off."""
         if self._side.is_ours:
             for _ in range(_FURTHER_PASSES):
                 if _ours(":stats")().problems_pending:
-                    self._step.compute()
+                    self.step.compute()
             _ours(":finish_tuning")()
         return self.stats()
 
     def sample(self) -> dict[str, object]:
         """Values of the tuned step's results. Every side still has the weights it began with."""
-        results = [each.flatten() for each in self._step.results()]
+        results = [each.flatten() for each in self.step.results()]
         count = _COMPARED_VALUES // len(results)
         return {"results": [x[:: len(x) // count | 1].float().cpu().numpy() for x in results]}
 
@@ -163,36 +163,36 @@ class Runner:
         """Times: the first whole steps, and then a steady one, which gives the memory."""
         row = {}
         if self._options.trains:
-            row["losses"] = [self._step().item() for _ in range(self._options.steps)]
-        self._step.release()
+            row["losses"] = [self.step().item() for _ in range(self._options.steps)]
+        self.step.release()
         self._device.reset_peak()
         held = self._device.memory()["peak"]
-        self._device.seconds(self._step, 1)
+        self._device.seconds(self.step, 1)
         peak = self._device.memory()["peak"]
-        self._seconds = self._device.seconds(self._step, 1)
+        self._seconds = self._device.seconds(self.step, 1)
         row |= {"peak_bytes": peak, "call_bytes": peak - held, "seconds": self._seconds}
-        return row | {"batch": len(self._step.inputs[0])} | self.stats()
+        return row | {"batch": len(self.step.inputs[0])} | self.stats()
 
     def unseen(self) -> dict[str, object]:
         """Times the first call at another resolution, which is the input from here on."""
-        self._step.inputs = [self._of_unseen_size(self._step.inputs[0])]
+        self.step.inputs = [self._of_unseen_size(self.step.inputs[0])]
         self._device.wait()
-        return {"first_seconds": self._device.seconds(self._step, 1)}
+        return {"first_seconds": self._device.seconds(self.step, 1)}
 
     def turn(self) -> dict[str, object]:
         """Times a step."""
-        return self._timed(self._step)
+        return self._timed(self.step)
 
     def graph_turn(self) -> dict[str, object]:
         """Times a step as a CUDA graph, and the optimizer behind it.
 
         It is captured anew in each turn, since all sides' activations would not fit at once.
         """
-        replay = self._device.captured(self._step.compute)
+        replay = self._device.captured(self.step.compute)
 
         def step() -> None:
             replay()
-            self._step.finish()
+            self.step.finish()
 
         return self._timed(step)
 
@@ -202,7 +202,7 @@ class Runner:
         def step() -> None:
             with lock.open("w") as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
-                self._device.seconds(self._step, 1)
+                self._device.seconds(self.step, 1)
                 if not of_host:
                     self._device.release()
 
@@ -239,7 +239,7 @@ class Runner:
         return x.new_empty(*front, height * 3 // 4, width * 5 // 4).normal_()
 
     def _optimize(self) -> None:
-        step, layout = self._step, None if self._side.layout == "auto" else self._side.layout
+        step, layout = self.step, None if self._side.layout == "auto" else self._side.layout
         step.model = _ours(":optimize")(step.model, tuple(step.inputs), layout=layout)
 
     def _timed(self, step: Callable[[], object]) -> dict[str, object]:
