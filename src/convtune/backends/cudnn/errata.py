@@ -53,8 +53,9 @@ _CALLING_CUBLAS = (
 )
 # Wrong results in cuDNN 9.19. PyTorch never meets them, as it pads both sides alike.
 _UNEVENLY_PADDED = tuple(
-    Rule(*engine, origin="uneven padding breaks")
-    for engine in (("ConvBwdData", 50), ("ConvBwdFilter", 1), ("ConvBwdFilter", 20))
+    Rule(operation, engine, origin="uneven padding breaks")
+    for operation, engines in {"ConvBwdData": [50], "ConvBwdFilter": [1, 18, 20]}.items()
+    for engine in engines
 )
 
 
