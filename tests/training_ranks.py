@@ -23,6 +23,7 @@ def main(device, folder):
 
 def run_rank(rank, device, folder):
     torch.set_num_threads(1)
+    torch.manual_seed(0)  # Each rank works out what all of them should get.
     torch.backends.cudnn.allow_tf32 = False
     dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=RANKS)
     compiler = backend
