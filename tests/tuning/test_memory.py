@@ -119,6 +119,38 @@ def test_an_integrated_gpu_can_have_the_page_cache(is_integrated, on_host, fits,
             pass
 
 
+@pytest.mark.parametrize(
+    ("fraction", "free", "made", "freed", "is_released"),
+    [
+        (1, 4, 1, 0, True),
+        (1, 20, 1, 0, False),
+        (1, 4, 0, 0, False),
+        (0.25, 20, 1, 0, True),  # The process's own limit is near.
+        (0.25, 20, 1, 2, True),  # The program's cached blocks had to make room.
+    ],
+)
+def test_a_tight_gpu_keeps_none_of_the_trials_blocks(
+    fraction, free, made, freed, is_released, monkeypatch
+):
+    reserved, released = {"current": 7.5 * GIB, "allocated": 7.5 * GIB}, []
+    stand_in = {
+        "get_allocator_backend": lambda: "native",
+        "get_device_properties": lambda device: SimpleNamespace(is_integrated=False),
+        "get_per_process_memory_fraction": lambda device: fraction,
+        "mem_get_info": lambda device: (free * GIB, 32 * GIB),
+        "memory_stats_as_nested_dict": lambda device: {"reserved_bytes": {"all": reserved}},
+        "empty_cache": lambda: released.append(True),
+    }
+    for name, function in stand_in.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+
+    with memory.for_trials(convtune.Problem((1, 8, 9), (8, 8, 3), device="cuda:0")):
+        reserved["allocated"] += made * 256 * MIB
+        reserved["current"] += (made - freed) * 256 * MIB
+
+    assert released == [True] * is_released
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps freed memory")
 def test_an_unused_result_gives_back_its_own_pages_only():
     problem = convtune.Problem((1, 16, 256, 256), (16, 16, 1, 1), device="cpu")

@@ -77,11 +77,14 @@ def for_trials(problem: Problem) -> Iterator[Room]:
     spare = _spare(problem, needed, min(free + reserved - _MARGIN, allowed) - allocated)
     if free < _MARGIN:
         _release_cache()
+    blocks = _counters(device, "reserved_bytes")
     try:
         yield Room(device, spare, total)
     finally:
-        # Or the program's next tensors would split the trials' blocks, and pin them.
-        if _held(device)[1] > reserved and _free(device) < total // 4:
+        # Or the program's next tensors would split the trials' blocks, and pin them. Under a
+        # limit, the trials' blocks may have taken the place of the program's, and be no larger.
+        has_new_blocks = _counters(device, "reserved_bytes") != blocks
+        if has_new_blocks and min(_free(device), allowed - _held(device)[1]) < allowed // 4:
             _release_cache()
 
 
@@ -108,12 +111,15 @@ def _free_and_total(device: torch.device) -> tuple[int, int]:
 
 
 def _held(device: torch.device) -> tuple[int, int]:
-    counters = torch.cuda.memory_stats_as_nested_dict(device)
     allocated, reserved = (
-        counters.get(name, {}).get("all", {}).get("current", 0)
-        for name in ("allocated_bytes", "reserved_bytes")
+        _counters(device, name).get("current", 0) for name in ("allocated_bytes", "reserved_bytes")
     )
     return allocated, reserved
+
+
+def _counters(device: torch.device, name: str) -> dict[str, int]:
+    """The current value, the peak, and the sums of what was ever allocated and freed."""
+    return dict(torch.cuda.memory_stats_as_nested_dict(device).get(name, {}).get("all", {}))
 
 
 def _release_cache() -> None:
