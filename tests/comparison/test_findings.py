@@ -156,6 +156,9 @@ def test_advice_follows_from_where_the_time_is():
     assert 'backend="convtune"' in training and "optimize" not in training
     plain = advice({CONVOLUTION: 0.95}, Layer(torch.float32, False, None))
     assert "torch.channels_last)" in plain and "autocast" in plain
+    for name, is_advised in (("batch", True), ("instance", False), ("group", False)):
+        seconds = {CONVOLUTION: 0.5, Work(f"aten::{name}_norm", "norm"): 0.4}
+        assert ("channels_last" in advice(seconds, Layer(torch.float16, False, None))) == is_advised
 
 
 @pytest.mark.parametrize(
