@@ -126,7 +126,9 @@ def test_an_integrated_gpu_can_have_the_page_cache(is_integrated, on_host, fits,
         (1, 20, 1, 0, False),
         (1, 4, 0, 0, False),
         (0.25, 20, 1, 0, True),  # The process's own limit is near.
-        (0.25, 20, 1, 2, True),  # The program's cached blocks had to make room.
+        (0.25, 20, 1, 1, True),  # The program's cached blocks had to make room.
+        (0.25, 20, 1, 2, True),
+        (2e8, 20, 1, 0, False),  # cudaMallocAsync without a limit.
     ],
 )
 def test_a_tight_gpu_keeps_none_of_the_trials_blocks(

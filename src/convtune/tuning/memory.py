@@ -73,7 +73,8 @@ def for_trials(problem: Problem) -> Iterator[Room]:
     needed = problem.bytes_moved + result + min(2 * result, _MOST_FOR_COMPARING)
     free, total = _free_and_total(device)
     allocated, reserved = _held(device)
-    allowed = int(torch.cuda.get_per_process_memory_fraction(device) * total)
+    # Without a limit, cudaMallocAsync gives a huge fraction.
+    allowed = int(min(torch.cuda.get_per_process_memory_fraction(device), 1) * total)
     spare = _spare(problem, needed, min(free + reserved - _MARGIN, allowed) - allocated)
     if free < _MARGIN:
         _release_cache()
@@ -118,7 +119,7 @@ def _held(device: torch.device) -> tuple[int, int]:
 
 
 def _counters(device: torch.device, name: str) -> dict[str, int]:
-    """The current value, the peak, and the sums of what was ever allocated and freed."""
+    """The current value and the peak. The native allocator also sums what it ever allocated."""
     return dict(torch.cuda.memory_stats_as_nested_dict(device).get(name, {}).get("all", {}))
 
 
