@@ -156,9 +156,13 @@ def test_advice_follows_from_where_the_time_is():
     assert 'backend="convtune"' in training and "optimize" not in training
     plain = advice({CONVOLUTION: 0.95}, Layer(torch.float32, False, None))
     assert "torch.channels_last)" in plain and "autocast" in plain
-    for name, is_advised in (("batch", True), ("instance", False), ("group", False)):
-        seconds = {CONVOLUTION: 0.5, Work(f"aten::{name}_norm", "norm"): 0.4}
-        assert ("channels_last" in advice(seconds, Layer(torch.float16, False, None))) == is_advised
+
+    def suggests_layout(norm, seconds):
+        seconds = {CONVOLUTION: 0.5, Work(f"aten::{norm}_norm", "norm"): seconds}
+        return "channels_last" in advice(seconds, Layer(torch.float16, False, None))
+
+    assert suggests_layout("batch", 0.4) and suggests_layout("group", 0.1)
+    assert not suggests_layout("instance", 0.2) and not suggests_layout("group", 0.2)
 
 
 @pytest.mark.parametrize(

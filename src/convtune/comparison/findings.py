@@ -14,7 +14,9 @@ _WORTH_A_ROW = 0.01  # Shares of a step.
 _WORTH_ADVICE = 0.2
 _FEW_CONVOLUTIONS = 0.1
 _WORTH_ANOTHER_LOOK = 1.05  # A ratio of medians.
-_COPYING_NORMS = ("aten::instance_norm", "aten::group_norm")
+# These copy a channels-last image to channels-first. Beyond this share of the layers' time, that
+# costs about as much as the layers gain.
+_COPYING_NORMS, _MOST_COPYING = ("aten::instance_norm", "aten::group_norm"), 0.25
 
 
 def conclude(before: Side, after: Side, method: str) -> Comparison:
@@ -200,9 +202,8 @@ def _advice_on_layers(
             total += seconds
             in_float32 += seconds * (layer.dtype == torch.float32)
             channels_first[len(work.readings[0].stride)] += seconds * (not layer.is_channels_last)
-    # These eager norms copy a channels-last image to channels-first, and lose more than it gains.
-    copying = (time for work, time in profile.seconds.items() if work.operator in _COPYING_NORMS)
-    may_gain = is_eager and sum(copying) < _WORTH_A_ROW * profile.wall_seconds
+    copying = sum(time for work, time in profile.seconds.items() if work.operator in _COPYING_NORMS)
+    may_gain = is_eager and copying < _MOST_COPYING * total
     for rank, name in ((2, "channels_last"), (3, "channels_last_3d")):
         if may_gain and channels_first[rank] > total / 2:
             yield f"Try model.to(memory_format=torch.{name}): most layers are channels-first."
