@@ -30,11 +30,17 @@ def against_models(side: Side, wanted: dict[str, float], given: Namespace, store
     """`wanted` has the seconds from models.py, and `given` its options."""
     runner = Runner(side, given, store, is_alone=True)
     runner.build()
+    first_result = runner.step().float().mean().item()  # The loss, if it trains.
     found = convtune.compare(runner.step, rounds=given.rounds).to_dict()
-    row = {name: found[name]["median"] for name in ("before", "after")}
-    ratios = [row[name] / wanted[name] for name in wanted]
-    difference = max(abs(each - 1) for each in (*ratios, ratios[0] / ratios[1]))
-    return row | {"speedup": found["speedup"], "wanted": wanted, "difference": difference}
+    got = {name: found[name]["median"] for name in wanted}
+    row = {"speedup": found["speedup"], "wanted": wanted, "first_result": first_result}
+    return got | row | {"difference": largest_difference(got, wanted)}
+
+
+def largest_difference(got: dict[str, float], wanted: dict[str, float]) -> float:
+    """Of the two times, and of their ratio."""
+    before, after = (got[name] / wanted[name] for name in ("before", "after"))
+    return max(abs(each - 1) for each in (before, after, before / after))
 
 
 def without_convolutions(given: Namespace) -> float:

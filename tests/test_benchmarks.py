@@ -115,8 +115,15 @@ def test_compared_gives_compare_the_step_that_models_timed(run, device):
 
     (stock, ours), (model,), (linear,) = records["side"], records["model"], records["linear"]
     assert model["wanted"] == {"before": stock["seconds"], "after": ours["seconds"]}
-    assert model["difference"] >= abs(model["after"] / ours["seconds"] - 1)
-    assert linear["speedup"] <= 1
+    assert model["first_result"] == pytest.approx(stock["losses"][0], rel=1e-4)
+    assert linear["speedup"] == 1
+
+
+@pytest.mark.parametrize(("before", "after", "difference"), [(2.2, 1.1, 0.1), (2.08, 0.8, 0.3)])
+def test_compared_takes_the_worst_of_both_times_and_their_ratio(load, before, after, difference):
+    got, wanted = {"before": before, "after": after}, {"before": 2, "after": 1}
+
+    assert load("compared").largest_difference(got, wanted) == pytest.approx(difference)
 
 
 @pytest.mark.gpu
