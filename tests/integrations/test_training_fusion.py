@@ -24,7 +24,9 @@ from training_support import (
     with_layout,
 )
 
+from convtune.formats.request import Request
 from convtune.integrations.torch.graph import concatenation, inductor, prologues
+from convtune.integrations.torch.recording import Recording
 
 pytestmark = [
     pytest.mark.usefixtures("exact_float32"),
@@ -322,6 +324,28 @@ def test_a_depthwise_layer_normalises_its_input(
 
     for found in map(operations, graphs):
         assert (found["convolve_statistics"], found["convolve_prologue"]) == (1, 1)
+
+
+def test_a_recording_has_the_prologues_that_will_run(device, compile_for, monkeypatch):
+    monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
+    model, inputs = nn.Sequential(stage(), depthwise()), batches(2, 1, device=device, size=8)
+
+    def recorded(mode):
+        torch.compiler.reset()
+        compiled = compile_for(model, device)
+        monkeypatch.setenv("CONVTUNE_MODE", mode)
+        (recording := Recording()).start()
+        try:
+            train(model, inputs, under_autocast(compiled, torch.float16))
+        finally:
+            recording.stop()
+        return {layer.problem("cpu") for layer in recording.layers("program", Request())}
+
+    problems = recorded("off")  # As `run --record` sets it.
+
+    assert problems == recorded("cached")
+    scaled = {each.direction for each in problems if each.prologue.affine == "channel"}
+    assert scaled == {"forward", "backward_filter"}
 
 
 @pytest.mark.parametrize(("filters", "prologues_taken"), [(WIDTH // 2, 1), (WIDTH, 0)])

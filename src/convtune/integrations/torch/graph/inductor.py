@@ -64,8 +64,9 @@ def with_pass(config: Mapping[str, Any], always: bool) -> dict[str, Any]:
     setting = functools.partial(inductor_internals.setting, config)
     settings = settings_in_force()
     trains = always or any(map(setting, _BYPASSING))
-    schedules = settings.mode != "off" and settings.effort != "quick"
-    schedules &= not setting("emulate_precision_casts")
+    # A recording runs in mode off, and must see the layers that the other modes will run.
+    schedules = settings.mode != "off" or bool(state.call_observers)
+    schedules &= settings.effort != "quick" and not setting("emulate_precision_casts")
     steps: dict[str, Callable[[Graph], None]] = {
         # Earlier than freezing, which then folds the new filters.
         "joint_custom_pre_pass": functools.partial(_fuse, trains=trains, schedules=schedules),
