@@ -11,6 +11,7 @@ from convtune.comparison.findings import conclude
 from convtune.comparison.profile import Geometry, Profile, Work, kind_of
 from convtune.comparison.side import Side
 from convtune.comparison.survey import Layer
+from convtune.integrations.torch import operators
 
 STEM = Geometry.of((8, 3, 64, 64), (16, 3, 3, 3), [2], [1], False)
 CONVOLUTION = Work("aten::convolution", "convolution", readings=(STEM,))
@@ -140,6 +141,20 @@ def test_a_gpus_kernels_count_once_under_their_operators_and_the_rest_is_waiting
 )
 def test_a_name_tells_the_kind(name, kind):
     assert kind_of(name) == kind
+
+
+def test_only_convtunes_layers_count_as_convolutions():
+    for operator, call in operators.CALL_CLASSES.items():
+        assert (kind_of(operator.name()) == "convolution") == hasattr(call, "info"), operator
+
+
+def test_convtunes_own_kernels_did_not_stay_unfused():
+    own = {
+        Work(name, kind_of(name), True): 0.2
+        for name in ("convtune::channelwise", "convtune_statistics")
+    }
+
+    assert conclude(side([1.0] * 3), side([1.0] * 3, own, trains=True), "").unfused == []
 
 
 def test_advice_follows_from_where_the_time_is():

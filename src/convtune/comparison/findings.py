@@ -116,7 +116,7 @@ def _bypassed(profile: Profile, surveyed: Mapping[Geometry, Layer]) -> list[Left
 def _unfused(profile: Profile) -> list[Leftover]:
     times, way = defaultdict[tuple[str, str], float](float), _way_in(profile)
     for work, seconds in profile.seconds.items():
-        if work.kind in ("norm", "pointwise"):
+        if work.kind in ("norm", "pointwise") and not work.is_convtunes:
             is_operator = work.operator.startswith("aten::")
             what = work.operator.removeprefix("aten::") if is_operator else f"{work.kind} kernels"
             times[what, _why_unfused(work, profile, way)] += seconds
