@@ -15,6 +15,8 @@
 //
 // Bound: memory bandwidth. Aim for half the time of a plain copy.
 
+#include "walkers.cuh"
+
 struct Arguments {
   const Element* source;
   Element* sums;
@@ -69,25 +71,6 @@ INLINE void add_leftovers(float* sums, const Arguments& args, int column) {
   }
 }
 
-// Leaves each column's total with its first walker.
-INLINE void add_walkers(float* sums, const Arguments& args, int walker) {
-  float* own = reinterpret_cast<float*>(shared_memory()) + threadIdx.x;
-  const int step = CHANNELS_LAST ? args.lanes.value : 1;
-  for (int left = args.walkers.value; left > 1;) {
-    const int half = (left + 1) / 2;
-    if (walker >= half && walker < left) {
-#pragma unroll
-      for (int i = 0; i < SUMS; ++i) own[i * THREADS] = sums[i];
-    }
-    __syncthreads();
-    if (walker + half < left) {
-#pragma unroll
-      for (int i = 0; i < SUMS; ++i) sums[i] += own[i * THREADS + half * step];
-    }
-    left = half;
-  }
-}
-
 KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
   take_turn();
   int split = blockIdx.x, major = threadIdx.x;
@@ -106,7 +89,7 @@ KERNEL(THREADS, MIN_BLOCKS) ENTRY(const Arguments args) {
   if (args.leftovers && split == 0 && walker == 0) add_leftovers(sums, args, column);
 #pragma unroll
   for (int i = SUMS; i < CHUNK; ++i) sums[0] += sums[i];
-  add_walkers(sums, args, walker);
+  merge_walkers<SUMS>(sums, threadIdx.x, walker, args.walkers.value, CHANNELS_LAST ? args.lanes.value : 1);
 
   if (walker > 0 || !exists) return;
 #pragma unroll

@@ -1,6 +1,8 @@
 // Partial statistics in float32: a count, a mean, and the sum of squares about that mean. No sum of
 // raw squares is ever formed, so nothing cancels when the mean is far above the deviation.
 
+#include "walkers.cuh"
+
 struct Moments {
   float count, mean, squares;
 
@@ -14,26 +16,7 @@ struct Moments {
   }
 };
 
-// For all threads. Leaves the total of so many walkers with the first. Each thread has its own `place`
-// below THREADS, `step` behind the previous walker's. It takes CHANNELS x THREADS moments of shared memory.
-template <int CHANNELS>
-INLINE void merge_walkers(Moments* moments, int place, int walker, int walkers, int step) {
-  Moments* own = reinterpret_cast<Moments*>(shared_memory()) + place;
-#pragma unroll 1
-  for (int left = walkers; left > 1;) {
-    const int half = (left + 1) / 2;
-    if (walker >= half && walker < left) {
-#pragma unroll
-      for (int i = 0; i < CHANNELS; ++i) own[i * THREADS] = moments[i];
-    }
-    __syncthreads();
-    if (walker + half < left) {
-#pragma unroll
-      for (int i = 0; i < CHANNELS; ++i) moments[i].merge(own[i * THREADS + half * step]);
-    }
-    left = half;
-  }
-}
+INLINE void merge_into(Moments& total, const Moments& other) { total.merge(other); }
 
 // Moments in global memory, padded so that they move in one access.
 struct alignas(16) Part {
