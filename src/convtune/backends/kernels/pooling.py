@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from convtune.backends.kernels.channelwise import vector_length
+from convtune.backends.kernels.geometry import Place, View
 from convtune.backends.kernels.launches import Constants, Fields, Launch, divisor
 from convtune.core.arithmetic import ceil_div
 from convtune.launch.program import Slot
@@ -53,15 +54,10 @@ class Image(NamedTuple):
     strides: Sequence[int]
 
     def fields(self) -> Fields:
-        names = ("image", "channel", "depth", "row", "column")
-        size = *self.shape[:2], *_in_3d(self.shape[2:], 1)
+        size = Place(*self.shape[:2], *_in_3d(self.shape[2:], 1))
         steps = self.strides[0], 1, *_in_3d(self.strides[2:], 0)
-        used = (step * (n > 1) for n, step in zip(size, steps, strict=True))
-        return {
-            "data": self.slot,
-            "size": dict(zip(names, size, strict=True)),
-            "step": dict(zip(names, used, strict=True)),
-        }
+        used = Place(*(step * (n > 1) for n, step in zip(size, steps, strict=True)))
+        return View(self.slot, size, used, vector=1).fields()
 
 
 def forward(

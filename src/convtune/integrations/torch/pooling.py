@@ -182,13 +182,13 @@ def _prepare(call: _Call, settings: Settings) -> Entry | None:
     with reentrancy.apart():
         if not pointwise.can_run(first.device, first.dtype):
             return None
-        folder, (launch, _) = settings.cache_dir / "kernels", _plan(call)
+        folder, (launch, copies) = settings.cache_dir / "kernels", _plan(call)
         count, instead = launch.constants["COUNT"], "PyTorch runs some max pools"
         if not has_passed(
             launch.source(), first.device, instead, lambda: _fault(call, count, folder)
         ):
             return None
-        return _entry(call, folder)
+        return _entry(call, launch, copies, folder)
 
 
 def _plan(call: _Call) -> tuple[Launch, dict[int, Buffer]]:
@@ -217,8 +217,7 @@ def _is_readable(x: torch.Tensor, count: int) -> bool:
     return is_aligned and steps[1] == (x.shape[1] > 1) and span < MOST_ELEMENTS
 
 
-def _entry(call: _Call, folder: Path) -> Entry:
-    launch, copies = _plan(call)
+def _entry(call: _Call, launch: Launch, copies: dict[int, Buffer], folder: Path) -> Entry:
     program = loading.program([launch], call.inputs[0].device, folder)
     return Entry(program, 0, len(call.inputs), copies, call.buffers())
 
@@ -238,6 +237,7 @@ def _fault(call: _Call, count: int, folder: Path) -> str | None:
         out, places = small.by_tensor_operations()
         small = PoolGradientCall(torch.randn(out.shape, **drawn).to(out), places, *window, space)
     moved = type(small)(*(x.to(first.device) if torch.is_tensor(x) else x for x in small))
-    pairs = zip(_entry(moved, folder).run(moved.inputs), small.by_tensor_operations(), strict=True)
+    got = _entry(moved, *_plan(moved), folder).run(moved.inputs)
+    pairs = zip(got, small.by_tensor_operations(), strict=True)
     is_right = all(x.cpu().allclose(y, rtol=0, atol=0, equal_nan=True) for x, y in pairs)
     return None if is_right else "their kernel differs from PyTorch's"

@@ -20,7 +20,7 @@ from convtune.integrations.torch.graph.nodes import aten
 from convtune.integrations.torch.graph.simplify import owner_of, source_of_view
 
 REDUCTIONS: dict[object, Any] = {aten.sum.dim_IntList: "sum", aten.mean.dim: "mean"}
-_FEWEST_CHANNELS = 8
+FEWEST_CHANNELS = 8
 
 
 class Candidates:
@@ -65,7 +65,7 @@ class Candidates:
         if nodes.traced(node) is None or nodes.shape_key(node) not in self._shapes:
             return False
         _, channels, *space = like(node).shape
-        is_wide = channels >= _FEWEST_CHANNELS and channels % 2 == 0
+        is_wide = channels >= FEWEST_CHANNELS and channels % 2 == 0
         return bool(is_wide) and not nodes.same(math.prod(space), 1)
 
     def _can_sum(self, node: Node) -> bool:

@@ -21,11 +21,11 @@ from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
 from convtune.integrations.torch.graph.boundaries import boundary, must_be_saved, save_results
 from convtune.integrations.torch.graph.builder import Builder, like
+from convtune.integrations.torch.graph.candidates import FEWEST_CHANNELS
 from convtune.integrations.torch.graph.layer import image_shapes
 from convtune.integrations.torch.graph.nodes import aten
 from convtune.integrations.torch.graph.simplify import arranged
 
-_FEWEST_CHANNELS = 8
 _RANKS: dict[object, int] = {
     aten.max_pool2d_with_indices.default: 2,
     aten.max_pool3d_with_indices.default: 3,
@@ -77,7 +77,7 @@ def _pools_an_image(pool: Node, shapes: set[str]) -> bool:
         like(x).device, like(x).dtype
     ):
         return False
-    is_wide = nodes.example(like(x).shape[1]) >= _FEWEST_CHANNELS
+    is_wide = nodes.example(like(x).shape[1]) >= FEWEST_CHANNELS
     return is_wide and nodes.example(like(x).numel()) <= MOST_ELEMENTS
 
 
