@@ -25,7 +25,7 @@ def plain_problem(problem: Problem) -> Problem:
 
 def inner_problem(problem: Problem) -> Problem:
     """What `unfused` tunes. Reductions come off alone, so that the rest may stay fused."""
-    if problem.reductions != PLAIN.reductions:
+    if problem.has_reductions:
         return problem.replace(reductions=PLAIN.reductions)
     return plain_problem(problem)
 
@@ -79,7 +79,7 @@ class SplitPlan(Plan):
         """Fills the results. `sums` may be `operands.out`, and is overwritten."""
         if self.problem.has_epilogue:
             operands.out.copy_(self._epilogue(sums, operands))
-        if self.problem.reductions != PLAIN.reductions:
+        if self.problem.has_reductions:
             fill_statistics(self.problem, operands)
 
     def _epilogue(self, sums: torch.Tensor, operands: Operands) -> torch.Tensor:

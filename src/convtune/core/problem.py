@@ -253,6 +253,10 @@ class Problem:
         return self.epilogue != PLAIN.epilogue
 
     @property
+    def has_reductions(self) -> bool:
+        return self.reductions != PLAIN.reductions
+
+    @property
     def layout_matters(self) -> bool:
         """False if both layouts are the same memory order for all three tensors."""
         return not all(map(fits_both_layouts, (self.input, self.weight, self.output)))

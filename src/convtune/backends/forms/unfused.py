@@ -50,7 +50,7 @@ class Unfused(Algorithm):
         return effort_objection(limits) or [{}]
 
     def fastest_possible(self, problem: Problem) -> float:
-        if problem.reductions != PLAIN.reductions:  # The inner winner may have the epilogue inside.
+        if problem.has_reductions:  # The inner winner may have the epilogue inside.
             problem = problem.replace(epilogue=PLAIN.epilogue)
         hardware, plain = hardware_of(problem.device).warm(problem), plain_problem(problem)
         # Only convtune's kernels come near the floor on groups, and they have the epilogue inside.
@@ -71,7 +71,7 @@ class Unfused(Algorithm):
         # Nesting and the limit stay as they are, so that plain calls share the decision.
         inner, lean = inner_problem(problem), replace(limits, workspace_bytes=0)
         solved = winner_for(inner, lean if config else limits)
-        if isinstance(solved, Solved) and problem.reductions != PLAIN.reductions:
+        if isinstance(solved, Solved) and problem.has_reductions:
             return _with_statistics(problem, solved.plan, limits).around(solved)
         room = limits.workspace_bytes - _copy_bytes(problem)
         if isinstance(solved, Solved) and solved.workspace_bytes > room >= 0:

@@ -83,8 +83,7 @@ class StatisticsAlgorithm(KernelAlgorithm):
         return fusion.features <= self.features
 
     def _config_class(self, problem: Problem) -> type[KernelConfig]:
-        is_plain = problem.reductions == PLAIN.reductions
-        return super()._config_class(problem) if is_plain else self.with_statistics
+        return self.with_statistics if problem.has_reductions else super()._config_class(problem)
 
     def offer(
         self, problem: Problem, hardware: Hardware, limits: Limits
@@ -92,7 +91,7 @@ class StatisticsAlgorithm(KernelAlgorithm):
         offered = super().offer(problem, hardware, limits)
         if isinstance(offered, Declined) or problem.fusion.features <= BASIC_EPILOGUE:
             return offered
-        if problem.reductions != PLAIN.reductions:
+        if problem.has_reductions:
             geometry, limit = Geometry.of(problem), limits.workspace_bytes
             kernels = [self.with_statistics(problem, geometry, hardware, each) for each in offered]
             if not (offered := [each.config for each in kernels if each.part_bytes <= limit]):
@@ -108,7 +107,7 @@ class StatisticsAlgorithm(KernelAlgorithm):
 
     def refusal(self, problem: Problem, hardware: Hardware) -> Declined | None:
         declined = super().refusal(problem, hardware)
-        if declined or problem.reductions == PLAIN.reductions:
+        if declined or not problem.has_reductions:
             return declined
         if not Geometry.of(problem).channels_last:
             return Declined(f"takes statistics only in channels_last, got {problem.layout}")

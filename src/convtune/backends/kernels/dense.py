@@ -27,7 +27,6 @@ from convtune.backends.kernels.strips import (
 )
 from convtune.core.arithmetic import ceil_div, round_up
 from convtune.core.decision import Config
-from convtune.core.fusion import PLAIN
 from convtune.core.problem import THIN_CHANNELS, Problem, is_dense_layer
 from convtune.launch.program import Offset, Slot
 
@@ -215,7 +214,7 @@ def _unfit_prologue(problem: Problem) -> Declined | None:
     if not problem.has_prologue:
         return None
     if problem.direction != "backward_filter" and (
-        problem.direction != "forward" or problem.reductions == PLAIN.reductions
+        problem.direction != "forward" or not problem.has_reductions
     ):
         return Declined("takes a prologue only forward with statistics, and in backward_filter")
     if any((axis.taps, axis.stride, axis.low, axis.high) != (1, 1, 0, 0) for axis in problem.axes):
