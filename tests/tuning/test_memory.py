@@ -92,20 +92,24 @@ def test_without_room_on_the_cpu_pytorch_runs_and_tuning_waits(host, store):
     assert convtune.stats().problems_tuned == before.problems_tuned + 1
 
 
+def pretend_gpu(monkeypatch, free, counters, fraction=1.0, is_integrated=False):
+    stand_in = {
+        "get_allocator_backend": lambda: "native",
+        "get_device_properties": lambda device: SimpleNamespace(is_integrated=is_integrated),
+        "get_per_process_memory_fraction": lambda device: fraction,
+        "mem_get_info": lambda device: (free, 32 * GIB),
+        "memory_stats_as_nested_dict": lambda device: counters,
+    }
+    for name, function in stand_in.items():
+        monkeypatch.setattr(torch.cuda, name, function)
+
+
 @pytest.mark.parametrize(
     ("is_integrated", "on_host", "fits"), [(1, 20 * GIB, True), (1, MIB, False), (0, GIB, False)]
 )
 def test_an_integrated_gpu_can_have_the_page_cache(is_integrated, on_host, fits, host, monkeypatch):
     host(meminfo(on_host))
-    stand_in = {
-        "get_allocator_backend": lambda: "native",
-        "get_device_properties": lambda device: SimpleNamespace(is_integrated=is_integrated),
-        "get_per_process_memory_fraction": lambda device: 1.0,
-        "mem_get_info": lambda device: (100 * MIB, 32 * GIB),
-        "memory_stats_as_nested_dict": lambda device: {},
-    }
-    for name, function in stand_in.items():
-        monkeypatch.setattr(torch.cuda, name, function)
+    pretend_gpu(monkeypatch, 100 * MIB, {}, is_integrated=is_integrated)
     problem = convtune.Problem((1, 8, 9), (8, 8, 3), device="cuda:0")
 
     if fits:
@@ -135,16 +139,8 @@ def test_a_tight_gpu_keeps_none_of_the_trials_blocks(
     fraction, free, made, freed, is_released, monkeypatch
 ):
     reserved, released = {"current": 7.5 * GIB, "allocated": 7.5 * GIB}, []
-    stand_in = {
-        "get_allocator_backend": lambda: "native",
-        "get_device_properties": lambda device: SimpleNamespace(is_integrated=False),
-        "get_per_process_memory_fraction": lambda device: fraction,
-        "mem_get_info": lambda device: (free * GIB, 32 * GIB),
-        "memory_stats_as_nested_dict": lambda device: {"reserved_bytes": {"all": reserved}},
-        "empty_cache": lambda: released.append(True),
-    }
-    for name, function in stand_in.items():
-        monkeypatch.setattr(torch.cuda, name, function)
+    pretend_gpu(monkeypatch, free * GIB, {"reserved_bytes": {"all": reserved}}, fraction)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: released.append(True))
 
     with memory.for_trials(convtune.Problem((1, 8, 9), (8, 8, 3), device="cuda:0")):
         reserved["allocated"] += made * 256 * MIB

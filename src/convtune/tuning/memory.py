@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import torch
 
@@ -72,20 +73,20 @@ def for_trials(problem: Problem) -> Iterator[Room]:
         )
     needed = problem.bytes_moved + result + min(2 * result, _MOST_FOR_COMPARING)
     free, total = _free_and_total(device)
-    allocated, reserved = _held(device)
+    allocated, reserved, _ = _held(device)
     # Without a limit, cudaMallocAsync gives a huge fraction.
     allowed = int(min(torch.cuda.get_per_process_memory_fraction(device), 1) * total)
     spare = _spare(problem, needed, min(free + reserved - _MARGIN, allowed) - allocated)
     if free < _MARGIN:
         _release_cache()
-    blocks = _counters(device, "reserved_bytes")
+    blocks = _held(device).blocks
     try:
         yield Room(device, spare, total)
     finally:
         # Or the program's next tensors would split the trials' blocks, and pin them. Under a
         # limit, the trials' blocks may have taken the place of the program's, and be no larger.
-        has_new_blocks = _counters(device, "reserved_bytes") != blocks
-        if has_new_blocks and min(_free(device), allowed - _held(device)[1]) < allowed // 4:
+        after = _held(device)
+        if after.blocks != blocks and min(_free(device), allowed - after.reserved) < allowed // 4:
             _release_cache()
 
 
@@ -111,16 +112,18 @@ def _free_and_total(device: torch.device) -> tuple[int, int]:
     return free, total
 
 
-def _held(device: torch.device) -> tuple[int, int]:
+class _Held(NamedTuple):
+    allocated: int
+    reserved: int
+    blocks: dict[str, int]  # Counters of the reserved bytes. The native allocator's include sums.
+
+
+def _held(device: torch.device) -> _Held:
+    counters = torch.cuda.memory_stats_as_nested_dict(device)
     allocated, reserved = (
-        _counters(device, name).get("current", 0) for name in ("allocated_bytes", "reserved_bytes")
+        counters.get(name, {}).get("all", {}) for name in ("allocated_bytes", "reserved_bytes")
     )
-    return allocated, reserved
-
-
-def _counters(device: torch.device, name: str) -> dict[str, int]:
-    """The current value and the peak. The native allocator also sums what it ever allocated."""
-    return dict(torch.cuda.memory_stats_as_nested_dict(device).get(name, {}).get("all", {}))
+    return _Held(allocated.get("current", 0), reserved.get("current", 0), dict(reserved))
 
 
 def _release_cache() -> None:
