@@ -78,8 +78,8 @@ def measure(problem, peer: Replaceable, ours: Replaceable, options: Namespace) -
         peer.ask("first_call", timeout=options.peer_timeout)
     except ConvtuneError as error:
         return row | {"untimed": str(error)}
-    for side in (peer, ours):
-        side.ask("host_seconds")
+    row["peer_host_seconds"] = peer.ask("host_seconds")
+    row["host_seconds"] = ours.ask("host_seconds")
     if not options.warm:
         row["peer_separator_seconds"] = peer.ask("time_as_in_model")
         row["separator_seconds"] = ours.ask("time_as_in_model")
@@ -100,8 +100,14 @@ def summarize(rows: list[dict], output: Output) -> None:
             "speedup": statistics.geometric_mean(row["speedup"] for row in members),
             "worst": min(row["speedup"] for row in members),
             "over_floor": statistics.geometric_mean(r["seconds"] / r["floor"] for r in members),
+            "host": statistics.geometric_mean(
+                row["host_seconds"] / row["peer_host_seconds"] for row in members
+            ),
         }
-        text = "{problems:3} problems, {speedup:.2f}x (worst {worst:.2f}x), {over_floor:.1f} floors"
+        text = (
+            "{problems:3} problems, {speedup:.2f}x (worst {worst:.2f}x), {over_floor:.1f} floors, "
+            "{host:.2f} of the peer's host time"
+        )
         output.emit("summary", f"{family:27} {text.format(**figures)}", family=family, **figures)
 
 

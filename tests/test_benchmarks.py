@@ -374,6 +374,8 @@ def test_suite_times_each_problem_once_and_resumes(run):
     assert (len(first["problem"]), len(second["problem"])) == (1, 2)
     assert all(row["speedup"] == row["peer_seconds"] / row["seconds"] for row in second["problem"])
     assert second["summary"][-1]["problems"] == 2
+    one, other = (row["host_seconds"] / row["peer_host_seconds"] for row in second["problem"])
+    assert second["summary"][-1]["host"] == pytest.approx(math.sqrt(one * other))
     for row in second["problem"]:
         assert row["in_model"] and min(row["separator_seconds"], row["peer_separator_seconds"]) > 0
 
