@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import weakref
 
 import pytest
 import torch
@@ -199,6 +200,23 @@ def test_a_bad_formula_is_refused(formula, message):
 
     with pytest.raises(InvalidProblem, match=message):
         operators.run_formula([torch.ones(2, 3, 4)], text)
+
+
+def test_tensor_operations_keep_only_the_steps_still_to_be_read(monkeypatch):
+    steps = [("input", 0), *(("neg", index) for index in range(9)), ("add", 1, 9)]
+    formula = Formula(tuple(steps), (Result(10, "float32"), Result(4, "float32")))
+    made, alive = [], []
+
+    def neg(x):
+        alive.append(sum(each() is not None for each in made))
+        made.append(weakref.ref(y := -x))
+        return y
+
+    monkeypatch.setattr(torch, "neg", neg)
+    total, fourth = formula.evaluate([x := torch.randn(2, 3, 4)], torch.float32)
+
+    assert torch.equal(total, -2 * x) and torch.equal(fourth, x)
+    assert max(alive) == 3  # The first, the fourth and the latest.
 
 
 def test_bad_inputs_are_refused():

@@ -52,6 +52,14 @@ class Formula:
         names = [step[0] for step in self.steps] + [each.dtype for each in self.results]
         return {DTYPES[name] for name in names if name in DTYPES}
 
+    @functools.cached_property
+    def _last_readers(self) -> dict[int, int]:
+        last: dict[int, int] = {}
+        for index, (name, *given) in enumerate(self.steps):
+            if name not in ("input", "constant"):
+                last |= dict.fromkeys(given, index)
+        return last | {each.step: len(self.steps) for each in self.results}
+
     def __str__(self) -> str:
         return json.dumps([self.steps, self.results, self.by_sample], separators=(",", ":"))
 
@@ -72,10 +80,13 @@ class Formula:
         return Formula(tuple(steps), tuple(results), self.by_sample)
 
     def evaluate(self, inputs: Sequence[torch.Tensor], wide: torch.dtype) -> list[torch.Tensor]:
-        """In tensor operations, with results of the dtype `wide`."""
+        """In tensor operations, with results of the dtype `wide`.
+
+        Each step can be a whole image, so it is dropped after its last reader.
+        """
         shape = torch.broadcast_shapes(*(each.shape for each in inputs))
-        values: list[torch.Tensor] = []
-        for name, *given in self.steps:
+        values: dict[int, torch.Tensor] = {}
+        for index, (name, *given) in enumerate(self.steps):
             if name == "input":
                 value = inputs[given[0]]
             elif name == "constant":
@@ -87,7 +98,8 @@ class Formula:
                 value = torch.where(values[given[0]] != 0, values[given[1]], values[given[2]])
             else:
                 value = getattr(torch, name)(*[values[i] for i in given])
-            values.append(value.to(wide))
+            values[index] = value.to(wide)
+            values = {i: each for i, each in values.items() if self._last_readers.get(i, i) > index}
         axes = [*[0] * (not self.by_sample), *range(2, len(shape))]
         whole = [(values[each.step].expand(shape), each.reduction) for each in self.results]
         return [getattr(image, how)(axes) if how else image for image, how in whole]
