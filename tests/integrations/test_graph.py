@@ -193,6 +193,34 @@ def test_statistics_as_outputs_keep_their_precision_and_their_own_memory(monkeyp
     torch.testing.assert_close(got[4], wanted[4], rtol=1e-12, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [lambda m, x: (m.valid(x) * m.k).relu(), lambda m, x: (m.valid(x) * 2 * m.k * m.k).relu()],
+    ids=["one factor", "several"],
+)
+def test_a_factor_after_a_bias_keeps_zeros_and_infinities(function, dtype):
+    model, x = Block(function), torch.randint(0, 2, (2, 16, 12, 12)).to(dtype)
+    model.valid.weight.fill_(1), model.valid.bias.fill_(-71)
+    model.k[0, 0] = torch.inf
+    compiled = torch.compile(model.to(dtype), backend=without_code_generation([]))
+
+    got, wanted = compiled(x), model(x)
+
+    for question in (torch.isnan, torch.isinf, torch.logical_not):
+        assert question(wanted).any() and torch.equal(question(got), question(wanted))
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_a_batch_norm_after_a_bias_is_part_of_the_layer(affine):
+    norm, graphs = torch.nn.BatchNorm2d(16, affine=affine).eval().requires_grad_(False), []
+    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+    model = torch.nn.Sequential(Block(lambda m, x: m.a(x)), norm, torch.nn.ReLU())
+
+    assert_right(torch.compile(model, backend=without_code_generation(graphs)), model, image())
+    assert operations(*graphs)[FUSED] == 1 and "relu" not in operations(*graphs)
+
+
 def test_a_mean_with_two_symbolic_sizes():
     def statistics(m, x):
         y = m.a(x.flatten(0, 1))

@@ -388,6 +388,19 @@ def test_a_prologue_with_symbolic_sizes(device, compile_for, graphs, monkeypatch
     assert [operations(each)["convolve_prologue"] for each in graphs] in ([], [2])
 
 
+@pytest.mark.parametrize("adds_first", [False, True])
+def test_only_a_norms_factor_is_moved_before_a_term(adds_first, compile_for, graphs, monkeypatch):
+    monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
+    factor = torch.rand(WIDTH, 1, 1).half()
+
+    def function(x, layer):
+        return layer(F.relu((x - 3) * factor if adds_first else x * factor - 3))
+
+    compile_for(Apply(function, depthwise()).half())(batches(2, 1, size=8)[0].half())
+
+    assert operations(*graphs)["convolve_prologue"] == (0 if adds_first else 1)
+
+
 def test_an_image_with_another_reader_is_no_prologue(compile_for, graphs, monkeypatch):
     monkeypatch.setattr(prologues, "LEAST_BYTES", 0)
     model = Apply(lambda x, a, b: b(y := a(x)) + y, stage(), depthwise())

@@ -16,9 +16,8 @@ from convtune.integrations.torch.graph.activations import activation_after
 from convtune.integrations.torch.graph.builder import Builder, Value, is_number, like, value_of
 from convtune.integrations.torch.graph.layer import Layer, add_layer, layers_of, operands_of
 from convtune.integrations.torch.graph.nodes import aten
+from convtune.integrations.torch.graph.norms import is_factor_of_a_norm
 
-_SUBTRACTED_FROM = (aten.rsub.Scalar, aten.rsub.Tensor)
-_SUMS = (aten.add.Tensor, aten.sub.Tensor, *_SUBTRACTED_FROM)
 _WHOLE_BITS = 13  # Enough for a 9x9 binomial filter. Learned weights span more, even in 16 bits.
 
 
@@ -119,24 +118,24 @@ def _absorb(chain: _Chain, value: Node, is_decomposed: bool) -> tuple[Node, _Cha
         return (user, chain) if is_exact else None
     if layer.activation != "none" or nodes.operator_of(user) is None:
         return None
-    build, longer = Builder(user), None
-    if affine := _as_affine(build, user, value, chain):
-        longer = _then_affine(build, chain, *affine)
+    longer = None
+    if affine := _as_affine(Builder(user), user, value, chain):
+        longer = _then_affine(user, chain, *affine)
     elif takes_epilogue and chain.side is None and (terms := _as_sum(user, value)):
         own_factor, side, side_factor = terms
         fake = nodes.traced(side)
         if fake is None or not nodes.same(fake.shape, out.shape):
             return None
         if fake.dtype == out.dtype == chain.out.dtype and fake.device == out.device:
-            longer = _then_affine(build, chain, own_factor, 0.0)
+            longer = _then_affine(user, chain, own_factor, 0.0)
         if longer is not None:
             longer = replace(longer, layer=replace(layer, side_scale=side_factor), side=side)
     return None if longer is None else (user, longer)
 
 
-def _then_affine(build: Builder, chain: _Chain, scale: Value, shift: Value) -> _Chain | None:
+def _then_affine(node: Node, chain: _Chain, scale: Value, shift: Value) -> _Chain | None:
     """The chain times `scale`, plus `shift`. None if that would cost range or exactness."""
-    layer = chain.layer
+    build, layer = Builder(node), chain.layer
     if chain.side is not None:
         if not is_number(scale) or not 2**-20 < abs(layer.side_scale * scale) < 2**20:
             return None
@@ -154,8 +153,11 @@ def _then_affine(build: Builder, chain: _Chain, scale: Value, shift: Value) -> _
         return longer
     # A count minus a number must stay exactly zero, which a rounded bias would not let it.
     has_no_bias = is_number(chain.bias) and not chain.bias
-    is_exact = not is_number(scale) or math.frexp(abs(scale))[0] == 0.5 or has_no_bias
-    return longer if is_exact and not (is_number(shift) and shift) else None
+    if is_number(scale):
+        may_scale_bias = math.frexp(abs(scale))[0] == 0.5
+    else:
+        may_scale_bias = nodes.calls(node, aten.batch_norm.default) or is_factor_of_a_norm(node)
+    return longer if (has_no_bias or may_scale_bias) and not (is_number(shift) and shift) else None
 
 
 def _fits_in_weights(chain: _Chain) -> bool:
@@ -181,10 +183,10 @@ def is_whole(weight: torch.Tensor) -> bool:
 
 def _as_sum(node: Node, value: Node) -> tuple[float, Any, float] | None:
     """a, other and b, where the node is a * value + b * other."""
-    if not nodes.calls(node, *_SUMS):
+    if not nodes.calls(node, *nodes.SUMS):
         return None
     first, second, alpha = nodes.arguments_of(node).values()
-    if node.target in _SUBTRACTED_FROM:
+    if node.target in nodes.SUBTRACTED_FROM:
         first, second = second, first
     if first is second or not is_number(alpha) or alpha == 0:
         return None

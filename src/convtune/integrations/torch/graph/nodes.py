@@ -24,6 +24,8 @@ prims = torch.ops.prims
 
 CASTS = (torch_internals.TO_COPY, prims.convert_element_type.default)
 RESHAPES = (aten.view.default, aten.reshape.default, torch_internals.UNSAFE_VIEW)
+SUBTRACTED_FROM = (aten.rsub.Scalar, aten.rsub.Tensor)
+SUMS = (aten.add.Tensor, aten.sub.Tensor, *SUBTRACTED_FROM)
 _INHERITED = (
     *("stack_trace", "nn_module_stack"),  # Where a node comes from.
     *("partitioner_tag", "recompute", "ac_graph_id", "has_backward_hook"),  # In which pass it runs.

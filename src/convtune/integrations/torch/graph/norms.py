@@ -23,6 +23,7 @@ from convtune.integrations.torch.graph.ungrouping import groups_in, spread, ungr
 
 _VARIANCES = (aten.var.correction, aten.var.dim, aten.var_mean.correction, aten.var_mean.dim)
 _DEVIATIONS = (aten.std.correction, aten.std.dim)
+_ROOTS = (aten.sqrt.default, aten.rsqrt.default)
 
 _Pair = tuple[Node, Node]  # A mean and a biased variance.
 _Known = dict[tuple[Node, Extent], _Pair]
@@ -57,6 +58,29 @@ def share_statistics(graph: Graph) -> None:
     if known:
         normalised = [image for image, _ in known if not nodes.calls(image, *nodes.RESHAPES)]
         ungroup(graph, image_shapes(graph) | set(map(nodes.shape_key, normalised)))
+
+
+def is_factor_of_a_norm(product: Node) -> bool:
+    """Whether it multiplies by one over a deviation, or by the weight that follows that.
+
+    Only such a factor may be applied to each term of a sum. That loses exact zeros, and makes NaN
+    of an infinite factor, but so do some of PyTorch's own kernels for norms.
+    """
+    sources = list(map(_origin, _tensor_inputs(product)))
+    earlier = [each for each in sources if nodes.calls(each, aten.mul.Tensor)]
+    sources += [_origin(x) for each in earlier for x in _tensor_inputs(each)]
+    return any(nodes.calls(each, *_ROOTS) for each in sources)
+
+
+def _origin(node: Node) -> Node:
+    """Behind views, casts and the like."""
+    while not nodes.calls(node, *_ROOTS, *nodes.SUMS) and len(inputs := _tensor_inputs(node)) == 1:
+        node = inputs[0]
+    return node
+
+
+def _tensor_inputs(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if nodes.traced(each) is not None]
 
 
 def _is_image(node: Any) -> bool:
