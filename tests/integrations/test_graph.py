@@ -193,14 +193,18 @@ def test_statistics_as_outputs_keep_their_precision_and_their_own_memory(monkeyp
     torch.testing.assert_close(got[4], wanted[4], rtol=1e-12, atol=0)
 
 
+SCALED = {
+    "one factor": lambda m, x: (m.valid(x) * m.k).relu(),
+    "several": lambda m, x: (m.valid(x) * 2 * m.k * m.k).relu(),
+    "a root": lambda m, x: (m.valid(x) * m.k.sqrt()).relu(),
+    "after a residual": lambda m, x: (m.valid(x) + x[:, :, 2:, 2:]) * 0.3 * m.k,
+}
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    "function",
-    [lambda m, x: (m.valid(x) * m.k).relu(), lambda m, x: (m.valid(x) * 2 * m.k * m.k).relu()],
-    ids=["one factor", "several"],
-)
-def test_a_factor_after_a_bias_keeps_zeros_and_infinities(function, dtype):
-    model, x = Block(function), torch.randint(0, 2, (2, 16, 12, 12)).to(dtype)
+@pytest.mark.parametrize("name", SCALED)
+def test_a_factor_after_a_sum_keeps_zeros_and_infinities(name, dtype):
+    model, x = Block(SCALED[name]), torch.randint(0, 2, (2, 16, 12, 12)).to(dtype)
     model.valid.weight.fill_(1), model.valid.bias.fill_(-71)
     model.k[0, 0] = torch.inf
     compiled = torch.compile(model.to(dtype), backend=without_code_generation([]))

@@ -16,7 +16,7 @@ from convtune.integrations.torch.graph.activations import activation_after
 from convtune.integrations.torch.graph.builder import Builder, Value, is_number, like, value_of
 from convtune.integrations.torch.graph.layer import Layer, add_layer, layers_of, operands_of
 from convtune.integrations.torch.graph.nodes import aten
-from convtune.integrations.torch.graph.norms import is_factor_of_a_norm
+from convtune.integrations.torch.graph.norms import may_scale_each_term
 
 _WHOLE_BITS = 13  # Enough for a 9x9 binomial filter. Learned weights span more, even in 16 bits.
 
@@ -149,15 +149,10 @@ def _then_affine(node: Node, chain: _Chain, scale: Value, shift: Value) -> _Chai
     # What is not known cannot be checked, and float16 has little range to spare.
     if layer.direction != "forward" or chain.out.dtype in (torch.float16, torch.float64):
         return None
-    if is_number(scale) and is_number(shift) and not shift and chain.side is not None:
-        return longer
-    # A count minus a number must stay exactly zero, which a rounded bias would not let it.
-    has_no_bias = is_number(chain.bias) and not chain.bias
-    if is_number(scale):
-        may_scale_bias = math.frexp(abs(scale))[0] == 0.5
-    else:
-        may_scale_bias = nodes.calls(node, aten.batch_norm.default) or is_factor_of_a_norm(node)
-    return longer if (has_no_bias or may_scale_bias) and not (is_number(shift) and shift) else None
+    if is_number(shift) and shift:
+        return None
+    is_one_term = is_number(chain.bias) and not chain.bias and chain.side is None
+    return longer if is_one_term or may_scale_each_term(node, scale) else None
 
 
 def _fits_in_weights(chain: _Chain) -> bool:

@@ -16,7 +16,7 @@ from convtune.backends.kernels import pointwise
 from convtune.core.fusion import Extent
 from convtune.integrations.torch import operators
 from convtune.integrations.torch.graph import nodes
-from convtune.integrations.torch.graph.builder import Builder, like
+from convtune.integrations.torch.graph.builder import Builder, Value, is_number, like
 from convtune.integrations.torch.graph.layer import image_shapes, layers_of
 from convtune.integrations.torch.graph.nodes import aten
 from convtune.integrations.torch.graph.ungrouping import groups_in, spread, ungroup
@@ -60,20 +60,26 @@ def share_statistics(graph: Graph) -> None:
         ungroup(graph, image_shapes(graph) | set(map(nodes.shape_key, normalised)))
 
 
-def is_factor_of_a_norm(product: Node) -> bool:
-    """Whether it multiplies by one over a deviation, or by the weight that follows that.
+def may_scale_each_term(product: Node, factor: Value) -> bool:
+    """Whether a sum times this factor may be computed term by term.
 
-    Only such a factor may be applied to each term of a sum. That loses exact zeros, and makes NaN
-    of an infinite factor, but so do some of PyTorch's own kernels for norms.
+    That loses exact zeros, unless it is a power of two, and makes NaN of an infinite factor.
+    Some of PyTorch's own norm kernels do it, so a norm's two factors are allowed as well.
     """
+    if is_number(factor):
+        return math.frexp(abs(factor))[0] == 0.5
+    if nodes.calls(product, aten.batch_norm.default):
+        return True
     sources = list(map(_origin, _tensor_inputs(product)))
-    earlier = [each for each in sources if nodes.calls(each, aten.mul.Tensor)]
+    earlier = [each for each in sources if nodes.calls(each, aten.mul.Tensor, aten.div.Tensor)]
     sources += [_origin(x) for each in earlier for x in _tensor_inputs(each)]
-    return any(nodes.calls(each, *_ROOTS) for each in sources)
+    roots = (each for each in sources if nodes.calls(each, *_ROOTS))
+    # A norm adds its eps under the root.
+    return any(nodes.calls(_origin(each.all_input_nodes[0]), aten.add.Tensor) for each in roots)
 
 
 def _origin(node: Node) -> Node:
-    """Behind views, casts and the like."""
+    """The nearest node, from this one back, that is a root or a sum or has not just one operand."""
     while not nodes.calls(node, *_ROOTS, *nodes.SUMS) and len(inputs := _tensor_inputs(node)) == 1:
         node = inputs[0]
     return node

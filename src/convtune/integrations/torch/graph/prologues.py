@@ -19,7 +19,7 @@ from convtune.integrations.torch.graph.builder import Builder, Value, like
 from convtune.integrations.torch.graph.expressions import Use, is_loadable, operation_of, walk
 from convtune.integrations.torch.graph.layer import Layer, layers_of, operands_of
 from convtune.integrations.torch.graph.nodes import aten
-from convtune.integrations.torch.graph.norms import is_factor_of_a_norm
+from convtune.integrations.torch.graph.norms import may_scale_each_term
 from convtune.integrations.torch.graph.simplify import changing_nodes
 
 # Of the input. A smaller one stays in the L2 cache, and the gain would not repay two more searches.
@@ -121,7 +121,7 @@ def _as_affine(
             return None
         other = build.cast(other.node, torch.float32)
     if name == "mul":
-        if shift and not is_factor_of_a_norm(node):
+        if shift and not may_scale_each_term(node, other):
             return None
         return build.times(scale, other), build.times(shift, other) if shift else 0.0
     if name == "sub" and not is_first:
