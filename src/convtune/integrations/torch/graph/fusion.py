@@ -149,6 +149,7 @@ def _then_affine(node: Node, chain: _Chain, scale: Value, shift: Value) -> _Chai
     # What is not known cannot be checked, and float16 has little range to spare.
     if layer.direction != "forward" or chain.out.dtype in (torch.float16, torch.float64):
         return None
+    # A count minus a number must stay exactly zero, which a rounded bias would not let it.
     if is_number(shift) and shift:
         return None
     is_one_term = is_number(chain.bias) and not chain.bias and chain.side is None

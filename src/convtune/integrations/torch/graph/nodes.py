@@ -82,6 +82,10 @@ def traced(value: object) -> Any:
     return fake if is_known else None
 
 
+def tensor_inputs(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if traced(each) is not None]
+
+
 def is_static(sizes: Iterable[Any]) -> bool:
     return all(symbolic_shapes.is_concrete_int(size) for size in sizes)
 

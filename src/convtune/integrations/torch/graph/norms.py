@@ -70,9 +70,9 @@ def may_scale_each_term(product: Node, factor: Value) -> bool:
         return math.frexp(abs(factor))[0] == 0.5
     if nodes.calls(product, aten.batch_norm.default):
         return True
-    sources = list(map(_origin, _tensor_inputs(product)))
+    sources = list(map(_origin, nodes.tensor_inputs(product)))
     earlier = [each for each in sources if nodes.calls(each, aten.mul.Tensor, aten.div.Tensor)]
-    sources += [_origin(x) for each in earlier for x in _tensor_inputs(each)]
+    sources += [_origin(x) for each in earlier for x in nodes.tensor_inputs(each)]
     roots = (each for each in sources if nodes.calls(each, *_ROOTS))
     # A norm adds its eps under the root.
     return any(nodes.calls(_origin(each.all_input_nodes[0]), aten.add.Tensor) for each in roots)
@@ -80,13 +80,11 @@ def may_scale_each_term(product: Node, factor: Value) -> bool:
 
 def _origin(node: Node) -> Node:
     """The nearest node, from this one back, that is a root or a sum or has not just one operand."""
-    while not nodes.calls(node, *_ROOTS, *nodes.SUMS) and len(inputs := _tensor_inputs(node)) == 1:
+    while len(inputs := nodes.tensor_inputs(node)) == 1:
+        if nodes.calls(node, *_ROOTS, *nodes.SUMS):
+            break
         node = inputs[0]
     return node
-
-
-def _tensor_inputs(node: Node) -> list[Node]:
-    return [each for each in node.all_input_nodes if nodes.traced(each) is not None]
 
 
 def _is_image(node: Any) -> bool:

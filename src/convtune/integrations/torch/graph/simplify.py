@@ -127,11 +127,7 @@ def read_sizes_early(graph: Graph) -> None:
             made = node.all_input_nodes[0]
             if not nodes.is_pointwise_or_cast(made) or (fake := nodes.traced(made)) is None:
                 break
-            shapes = {
-                x: nodes.traced(x).shape
-                for x in made.all_input_nodes
-                if nodes.traced(x) is not None
-            }
+            shapes = {x: nodes.traced(x).shape for x in nodes.tensor_inputs(made)}
             if not (same := [x for x, shape in shapes.items() if nodes.same(shape, fake.shape)]):
                 break
             node.update_arg(0, same[0])
